@@ -1,0 +1,1 @@
+"""Tests of quantops, and the NumPy oracle that they and the benchmarks check results against."""

@@ -1,0 +1,61 @@
+"""Devices, markers and options of the test suite."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("tests.support")
+
+import quantops  # noqa: E402, F401 (registers the operators)
+
+MARKERS = {
+    "cuda": "needs a GPU; deselected without one",
+    "nvcc": "compiles CUDA source; deselected when nvcc is not on the path",
+    "interop": "compares with torchao and compressed-tensors on a downloaded model's weights",
+    "huge": "more than 2^32 elements and up to 30 GB of GPU memory; runs only with -m huge, in one process",
+    "sanitize": "small calls that reach every kernel, for compute-sanitizer and ASan",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=("cpu", "cuda"), help="test one device (default: all that are here)")
+    parser.addoption("--examples", type=int, default=40, help="Hypothesis examples for each operator")
+    parser.addoption("--examples-seed", type=int, default=0, help="seed of those examples")
+
+
+def _devices(config):
+    chosen = config.getoption("--device", None)
+    return [chosen] if chosen else ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    if config.getoption("--device", None) == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError("--device cuda was given, but torch finds no GPU")
+    settings.register_profile(
+        "quantops", deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("quantops")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # Two threads still split the CPU kernels' work, and the workers already fill the cores.
+        torch.set_num_threads(2)
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", _devices(metafunc.config))
+
+
+def pytest_collection_modifyitems(config, items):
+    missing = {
+        "cuda": "cuda" not in _devices(config),
+        "nvcc": shutil.which("nvcc") is None,
+        "huge": "huge" not in config.getoption("markexpr"),
+    }
+    dropped = {item for item in items if any(missing.get(mark.name) for mark in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]

@@ -1,0 +1,50 @@
+"""What every operator must return, in NumPy and ml_dtypes, sharing no code with the library.
+
+Each function has its operator's name, arguments and defaults, with arrays for tensors and NumPy dtypes
+for torch's. An exact result is an array. A result that only has to meet a bound is a `Bounded`.
+"""
+
+from .activations import act, act_and_mul, gelu_and_mul, gelu_tanh_and_mul, relu2, silu_and_mul
+from .affine import dequantize, dynamic_quantize_asymmetric, dynamic_quantize_symmetric, quantize
+from .bounds import Bounded
+from .drop_ins import (
+    calculate_nvfp4_global_scale,
+    dynamic_quantize_mxfp4,
+    fp4_quantize,
+    per_token_group_quant_8bit,
+)
+from .fusions import act_and_mul_quantize, act_quantize, add_rms_norm_quantize, rms_norm_quantize
+from .groups import dequantize_groups, quantize_groups
+from .norms import add_rms_norm, rms_norm
+from .residual import diffusion_residual_gate_add, residual_gate_add
+from .tiles import dequantize_tiles, quantize_tiles
+
+__all__ = [
+    "Bounded",
+    "act",
+    "act_and_mul",
+    "act_and_mul_quantize",
+    "act_quantize",
+    "add_rms_norm",
+    "add_rms_norm_quantize",
+    "calculate_nvfp4_global_scale",
+    "dequantize",
+    "dequantize_groups",
+    "dequantize_tiles",
+    "diffusion_residual_gate_add",
+    "dynamic_quantize_asymmetric",
+    "dynamic_quantize_mxfp4",
+    "dynamic_quantize_symmetric",
+    "fp4_quantize",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "per_token_group_quant_8bit",
+    "quantize",
+    "quantize_groups",
+    "quantize_tiles",
+    "relu2",
+    "residual_gate_add",
+    "rms_norm",
+    "rms_norm_quantize",
+    "silu_and_mul",
+]

@@ -1,0 +1,69 @@
+"""Plain and gated activations, in float64."""
+
+import math
+
+import numpy as np
+
+from .bounds import Bounded
+from .floats import F32, clamp, ieee, widen
+from .skipping import skipped_rows
+
+
+def _sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def _normal_cdf(x):
+    arguments = (x.reshape(-1) / -math.sqrt(2)).tolist()
+    return np.fromiter(map(math.erfc, arguments), np.float64, x.size).reshape(x.shape) / 2
+
+
+FUNCTIONS = {
+    "silu": lambda x: x * _sigmoid(x),
+    "gelu": lambda x: x * _normal_cdf(x),
+    # (1 + tanh u) / 2 is sigmoid(2u), which does not cancel for negative u.
+    "gelu_tanh": lambda x: x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)),
+    "swiglu_oai": lambda x: x * _sigmoid(1.702 * x),
+}
+
+
+def _bounded_product(activation, gate, up, dtype):
+    slack = (2.0**-20 * np.abs(gate) + 2.0**-126) * np.abs(up)
+    specified = np.isnan(gate) | np.isnan(up) | (np.isfinite(gate) & np.isfinite(up))
+    return Bounded(np.asarray(FUNCTIONS[activation](gate) * up), slack, specified, dtype)
+
+
+@ieee
+def relu2(input):
+    return np.asarray(np.square(np.maximum(widen(input), F32(0)))).astype(input.dtype)
+
+
+@ieee
+def act(x, activation):
+    if activation == "relu2":
+        return relu2(x)
+    return _bounded_product(activation, widen(x).astype(np.float64), 1.0, x.dtype)
+
+
+@ieee
+def act_and_mul(x, activation, limit=None, expert_ids=None, expert_step=1, row_counts=None):
+    values = widen(x).astype(np.float64)
+    values[skipped_rows(x.shape[:-1], expert_ids, expert_step, row_counts)] = 0
+    interleaved = activation == "swiglu_oai"
+    gate, up = (values[..., 0::2], values[..., 1::2]) if interleaved else np.split(values, 2, axis=-1)
+    if limit is not None:
+        limit = float(F32(limit))
+        gate, up = clamp(gate, -math.inf, limit), clamp(up, -limit, limit)
+    return _bounded_product(activation, gate, up + 1 if interleaved else up, x.dtype)
+
+
+def silu_and_mul(input, expert_ids=None, expert_step=1):
+    return act_and_mul(input, "silu", None, expert_ids, expert_step)
+
+
+def gelu_and_mul(input, expert_ids=None, expert_step=1):
+    return act_and_mul(input, "gelu", None, expert_ids, expert_step)
+
+
+def gelu_tanh_and_mul(input, expert_ids=None, expert_step=1):
+    return act_and_mul(input, "gelu_tanh", None, expert_ids, expert_step)

@@ -1,0 +1,94 @@
+"""Quantization in groups along the last dimension, for the five named formats."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import layouts, scales
+from .elements import E2M1, E4M3, E5M2, INT8, Element, pack_nibbles, unpack_nibbles, zero_where
+from .floats import BF16, F32, ieee, largest_magnitude, widen
+
+
+@dataclass(frozen=True)
+class Format:
+    element: Element
+    group_size: int
+    rules: tuple[str, ...]
+
+
+FORMATS = {
+    "fp8": Format(E4M3, 128, ("exact", "ceil")),
+    "int8": Format(INT8, 128, ("exact", "ceil")),
+    "mxfp8": Format(E4M3, 32, ("ceil", "floor", "even")),
+    "mxfp4": Format(E2M1, 32, ("ceil", "floor", "even")),
+    "nvfp4": Format(E2M1, 16, ("nvfp4",)),
+}
+
+
+def group_count(width, group_size):
+    return 1 if group_size == -1 else layouts.ceil_div(width, group_size)
+
+
+def _span(width, group_size):
+    return width if group_size == -1 else min(width, group_size)
+
+
+def group_amax(x, group_size):
+    count, span = group_count(x.shape[-1], group_size), _span(x.shape[-1], group_size)
+    return largest_magnitude(layouts.pad_last(x, count * span).reshape(*x.shape[:-1], count, span), -1)
+
+
+def spread(per_group, group_size, width):
+    """Each group's value, repeated for each of its elements."""
+    return np.repeat(per_group, _span(width, group_size), axis=-1)[..., :width]
+
+
+@ieee
+def encode_groups(x, scale, group_size, cast):
+    """`cast(x / scale)`, with zero bytes where the scale is NaN or zero."""
+    codes = cast(x / spread(scale, group_size, x.shape[-1]))
+    return zero_where(spread(~(scale > 0), group_size, x.shape[-1]), codes)
+
+
+def per_row_global_scale(global_scale, leading):
+    if global_scale is None:
+        return F32(1)
+    global_scale = widen(global_scale)
+    return global_scale.reshape(()) if global_scale.size == 1 else global_scale.reshape(*leading, 1)
+
+
+@ieee
+def quantize_groups(x, format, group_size=None, layout="row", scale_rule=None, global_scale=None):
+    spec = FORMATS[format]
+    element, group_size, rule = spec.element, group_size or spec.group_size, scale_rule or spec.rules[0]
+    x = widen(x)
+    amax = group_amax(x, group_size)
+    if format == "nvfp4":
+        global_scale = per_row_global_scale(global_scale, x.shape[:-1])
+        stored = scales.encode_nvfp4_scale(amax, global_scale)
+        scale = scales.decode_nvfp4_scale(stored, global_scale)
+    elif format in ("mxfp8", "mxfp4"):
+        scale = scales.power_of_two_scale(amax, rule, element.qmax, element.mantissa_bits)
+        stored = scales.encode_e8m0(scale)
+    else:
+        scale = scales.float_scale(amax, rule, element.qmax)
+        stored = scales.encode_e8m0(scale) if layout == "packed_tma" else scale
+    codes = encode_groups(x, scale, group_size, element.cast)
+    if layout == "packed_tma":
+        stored = stored.view(np.uint8)
+    return pack_nibbles(codes) if element is E2M1 else codes, layouts.lay_out(stored, layout)
+
+
+@ieee
+def dequantize_groups(q, scale, format, group_size=None, layout="row", global_scale=None, out_dtype=BF16):
+    spec = FORMATS[format]
+    element = E5M2 if q.dtype == E5M2.dtype else spec.element
+    group_size = group_size or spec.group_size
+    values = element.decode(unpack_nibbles(q) if element is E2M1 else q)
+    *leading, width = values.shape
+    stored = layouts.gather(scale, layout, leading, group_count(width, group_size))
+    if format == "nvfp4":
+        scale = scales.decode_nvfp4_scale(stored, per_row_global_scale(global_scale, leading))
+    else:
+        scale = stored if stored.dtype == F32 else scales.decode_e8m0(stored)
+    return (values * spread(scale, group_size, width)).astype(out_dtype)

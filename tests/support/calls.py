@@ -1,0 +1,231 @@
+"""One operator call, which can be run in either form and checked against the oracle."""
+
+import functools
+import inspect
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tests import oracle
+from tests.oracle import fusions, layouts
+from tests.oracle.skipping import skipped_rows
+
+from .asserts import assert_matches
+from .convert import numpy_dtype, to_numpy, torch_dtype
+from .memory import GUARD_BYTE, Guarded
+
+_OUTPUT, _QUANTIZED = ("output",), ("q", "scale")
+RESULTS = {
+    "per_token_group_quant_8bit": ("output_q", "output_s"),
+    "silu_and_mul": _OUTPUT,
+    "gelu_and_mul": _OUTPUT,
+    "gelu_tanh_and_mul": _OUTPUT,
+    "relu2": _OUTPUT,
+    "residual_gate_add": _OUTPUT,
+    "diffusion_residual_gate_add": _OUTPUT,
+    "fp4_quantize": _QUANTIZED,
+    "calculate_nvfp4_global_scale": _OUTPUT,
+    "quantize": ("q",),
+    "dequantize": _OUTPUT,
+    "dynamic_quantize_symmetric": _QUANTIZED,
+    "dynamic_quantize_asymmetric": (*_QUANTIZED, "offset"),
+    "dynamic_quantize_mxfp4": _QUANTIZED,
+    "quantize_groups": _QUANTIZED,
+    "dequantize_groups": _OUTPUT,
+    "quantize_tiles": _QUANTIZED,
+    "dequantize_tiles": _OUTPUT,
+    "act": _OUTPUT,
+    "act_quantize": _QUANTIZED,
+    "act_and_mul": _OUTPUT,
+    "act_and_mul_quantize": _QUANTIZED,
+    "rms_norm": _OUTPUT,
+    "rms_norm_quantize": _QUANTIZED,
+    "add_rms_norm": ("output", "sum"),
+    "add_rms_norm_quantize": (*_QUANTIZED, "sum"),
+}
+OPERATORS = tuple(RESULTS)
+# These take their buffers as ordinary arguments, return nothing and have no `.out` overload.
+MUTATING = frozenset({"per_token_group_quant_8bit"})
+
+
+@functools.cache
+def signature(operator):
+    """The operator's arguments and defaults, as the oracle has them."""
+    parameters = inspect.signature(getattr(oracle, operator)).parameters.values()
+    return inspect.Signature(
+        parameter.replace(default=torch_dtype(parameter.default))
+        if parameter.name.endswith("_dtype")
+        else parameter
+        for parameter in parameters
+        if parameter.kind != parameter.KEYWORD_ONLY
+    )
+
+
+def as_tuple(results):
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def _for_oracle(value):
+    if isinstance(value, torch.Tensor):
+        return to_numpy(value)
+    return numpy_dtype(value) if isinstance(value, torch.dtype) else value
+
+
+def _describe(value):
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    strides = f" strides {value.stride()}" if value.layout == torch.strided else ""
+    return f"<{value.dtype} {list(value.shape)}{strides} {value.device}>".replace("torch.", "")
+
+
+def call(operator, *args, **kwargs):
+    bound = signature(operator).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return Call(operator, dict(bound.arguments))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Call:
+    operator: str
+    arguments: dict
+
+    def __repr__(self):
+        return f"{self.operator}({', '.join(f'{k}={_describe(v)}' for k, v in self.arguments.items())})"
+
+    @property
+    def args(self):
+        return tuple(self.arguments.values())
+
+    @property
+    def result_names(self):
+        return RESULTS[self.operator]
+
+    @property
+    def inputs(self):
+        """The tensors that the call reads, by name."""
+        tensors = {k: v for k, v in self.arguments.items() if isinstance(v, torch.Tensor)}
+        return {k: v for k, v in tensors.items() if k not in self.result_names}
+
+    @property
+    def device(self):
+        return self.args[0].device
+
+    @property
+    def packet(self):
+        return getattr(torch.ops.quantops, self.operator)
+
+    def replace(self, **changes):
+        assert changes.keys() <= self.arguments.keys(), f"{self.operator} does not take {list(changes)}"
+        return Call(self.operator, self.arguments | changes)
+
+    def map_tensors(self, function):
+        return self.replace(
+            **{k: function(v) for k, v in self.arguments.items() if isinstance(v, torch.Tensor)}
+        )
+
+    def run(self):
+        """The results, always as a tuple, and always in new tensors."""
+        if self.operator not in MUTATING:
+            return as_tuple(self.packet.default(*self.args))
+        given = (self.arguments[name] for name in self.result_names)
+        buffers = tuple(
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in given
+        )
+        self.run_out(buffers)
+        return buffers
+
+    def run_out(self, buffers):
+        named = dict(zip(self.result_names, buffers, strict=True))
+        if self.operator in MUTATING:
+            return self.packet.default(*self.replace(**named).args)
+        return self.packet.out(*self.args, **named)
+
+    def producer(self):
+        """The first half of a fused call."""
+        operator = fusions.PRODUCERS[self.operator]
+        return Call(operator, {name: self.arguments[name] for name in signature(operator).parameters})
+
+    @functools.cached_property
+    def expected(self):
+        """The oracle's results, worked out once. For a fused call, this runs its unfused producer."""
+        arguments = {name: _for_oracle(value) for name, value in self.arguments.items()}
+        if self.operator in fusions.PRODUCERS:
+            arguments["produced"] = to_numpy(self.producer().run()[0])
+        return as_tuple(getattr(oracle, self.operator)(**arguments))
+
+    def result_strides(self, name, shape):
+        """None for a contiguous result."""
+        if self.operator in MUTATING:
+            return self.arguments[name].stride()
+        layout = self.arguments.get("layout")
+        return (
+            layouts.column_strides(layout, shape)
+            if name == "scale" and layout in layouts.COLUMN_LAYOUTS
+            else None
+        )
+
+    def skipped(self):
+        """For each result, a mask of the elements in skipped rows."""
+        gating = {
+            k: _for_oracle(v) for k, v in self.arguments.items() if k.startswith(("expert_", "row_counts"))
+        }
+        if not gating:
+            return [np.False_] * len(self.result_names)
+        *leading, width = self.args[0].shape
+        rows = skipped_rows(tuple(leading), **gating)
+        masks = [rows[..., None]]
+        if "format" in self.arguments:
+            options = (self.arguments[name] for name in ("format", "group_size", "layout"))
+            masks.append(fusions.scale_mask(rows, width // 2, *options))
+        return masks
+
+    def buffers(self, placement=None):
+        """A guarded buffer for each result, with the result's own strides or in a named placement."""
+        buffers = []
+        for name, result in zip(self.result_names, self.expected, strict=True):
+            spec = (result.shape, torch_dtype(result.dtype), self.device)
+            strides = self.result_strides(name, result.shape)
+            buffers.append(Guarded.placed(*spec, placement) if placement else Guarded(*spec, strides))
+        return buffers
+
+    def verify(self, results, skipped_byte=0):
+        """Checks the results' values. Each byte of a skipped row must be `skipped_byte`."""
+        __tracebackhide__ = True
+        for name, result, expected, skipped in zip(
+            self.result_names, as_tuple(results), self.expected, self.skipped(), strict=True
+        ):
+            label, result = f"{name} of {self}", to_numpy(result)
+            assert_matches(result, expected, label, ~skipped)
+            if skipped.any():
+                left = result[np.broadcast_to(skipped, result.shape)].view(np.uint8)
+                assert (left == skipped_byte).all(), f"{label}: skipped rows are not all {skipped_byte:#x}"
+
+    def check(self):
+        """Runs the allocating form, checks values, device and strides, and returns the results."""
+        __tracebackhide__ = True
+        results = self.run()
+        self.verify(results)
+        for name, result in zip(self.result_names, results, strict=True):
+            strides = self.result_strides(name, result.shape)
+            as_promised = result.is_contiguous() if strides is None else result.stride() == strides
+            assert as_promised or result.numel() == 0, f"{name} of {self} has strides {result.stride()}"
+            assert result.device == self.device, f"{name} of {self} is on {result.device}"
+        return results
+
+    def check_out(self, buffers=None):
+        """Runs the `.out` form into guarded buffers, checks values and guards, and returns the tensors."""
+        __tracebackhide__ = True
+        buffers = self.buffers() if buffers is None else buffers
+        tensors = tuple(buffer.tensor for buffer in buffers)
+        assert self.run_out(tensors) is None
+        self.verify(tensors, GUARD_BYTE)
+        for name, buffer in zip(self.result_names, buffers, strict=True):
+            buffer.assert_guards_intact(f"{name} of {self}")
+        return tensors
+
+
+def check(operator, *args, **kwargs):
+    """Calls an operator, compares it with the oracle and returns its results as a tuple."""
+    __tracebackhide__ = True
+    return call(operator, *args, **kwargs).check()

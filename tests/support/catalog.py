@@ -1,0 +1,276 @@
+"""Sample calls of every operator, for the tests that must cover them all."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tests.oracle import layouts
+
+from . import data
+from .calls import OPERATORS, RESULTS, call
+from .convert import as_bits, to_torch
+
+E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
+WIDTH = 256
+
+GATED = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "act_and_mul")
+ELEMENTWISE = ("relu2", "act", "residual_gate_add", "diffusion_residual_gate_add")
+NORMS = ("rms_norm", "add_rms_norm")
+DIFFERENTIABLE = (*GATED, *ELEMENTWISE, *NORMS)
+
+
+def scale_buffer(shape, dtype, device, layout="row"):
+    if layout not in layouts.COLUMN_LAYOUTS:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.empty_strided(shape, layouts.column_strides(layout, shape), dtype=dtype, device=device)
+
+
+def oracle_results(quantizer, device):
+    """What a quantizer should return, as tensors with its strides, without running the library."""
+    tensors = []
+    for name, array in zip(quantizer.result_names, quantizer.expected, strict=True):
+        dense = to_torch(array, device)
+        layout = quantizer.arguments.get("layout", "row") if name == "scale" else "row"
+        tensors.append(scale_buffer(dense.shape, dense.dtype, device, layout))
+        as_bits(tensors[-1]).copy_(as_bits(dense))
+    return tensors
+
+
+@dataclass
+class Inputs:
+    """Makes the tensors of one sample call. Each has its own values."""
+
+    device: str
+    dtype: torch.dtype
+    rows: int
+    width: int
+    seed: int
+
+    def noise(self, *shape, dtype=None):
+        self.seed += 1000
+        return data.noise(shape, dtype or self.dtype, self.device, self.seed)
+
+    def x(self, dtype=None):
+        return self.noise(self.rows, self.width, dtype=dtype)
+
+    def gate_and_up(self):
+        return self.noise(self.rows, 2 * self.width)
+
+    def batch(self, widen=1):
+        return self.noise(3, self.rows, widen * self.width)
+
+    def weight(self, dtype=None):
+        return self.noise(self.width, dtype=dtype)
+
+    def positive(self, *shape, dtype=torch.float32):
+        return (self.noise(*shape, dtype=torch.float32).abs() / 16 + 0.03).to(dtype)
+
+    def global_scale(self, *shape):
+        return self.positive(*shape) * 300
+
+    def integers(self, values, dtype=torch.int32):
+        return data.tensor(values, dtype, self.device)
+
+    def codes(self, dtype):
+        return data.random_bytes((self.rows, self.width), dtype, self.device, self.seed)
+
+    def expert_ids(self, dtype=torch.int32):
+        return self.integers(np.resize([0, -1, 3], self.rows), dtype)
+
+    def row_counts(self):
+        return self.integers([self.rows, self.rows // 2, 0])
+
+    def group_quant(self, q_dtype, scale_dtype, layout, group_size, limit, ue8m0=False):
+        groups = layouts.ceil_div(self.width, group_size * (4 if scale_dtype == torch.int32 else 1))
+        q = torch.empty(self.rows, self.width, dtype=q_dtype, device=self.device)
+        scale = scale_buffer((self.rows, groups), scale_dtype, self.device, layout)
+        return self.x(), q, scale, group_size, 1e-10, -limit, limit, ue8m0
+
+    def quantized_groups(self, format, group_size=None, layout="row", global_scale=None):
+        rule = "ceil" if layout == "packed_tma" else None
+        quantizer = call("quantize_groups", self.x(), format, group_size, layout, rule, global_scale)
+        return *oracle_results(quantizer, self.device), format, group_size, layout, global_scale, self.dtype
+
+    def quantized_tiles(self, x, *tile):
+        return *oracle_results(call("quantize_tiles", x, *tile), self.device), *tile, self.dtype
+
+
+@dataclass(frozen=True)
+class Sample:
+    operator: str
+    label: str
+    make: Callable[[Inputs], tuple]
+    shares_scales: bool = False  # a scale covers several rows
+
+    def __str__(self):
+        return f"{self.operator}-{self.label}"
+
+    @property
+    def result_names(self):
+        return RESULTS[self.operator]
+
+    def call(self, device="cpu", dtype=torch.bfloat16, rows=6, width=WIDTH, seed=0):
+        """`width` is that of the values that are quantized or returned; a gated input is twice as wide."""
+        return call(self.operator, *self.make(Inputs(device, dtype, rows, width, seed)))
+
+    def args(self, *args, **kwargs):
+        """Every argument in schema order, defaults included."""
+        return self.call(*args, **kwargs).args
+
+    def row_dims(self):
+        """For each tensor argument with a dimension of `rows`, that dimension."""
+        rows = 37
+        tensors = self.call(rows=rows).arguments.items()
+        return {k: v.shape.index(rows) for k, v in tensors if isinstance(v, torch.Tensor) and rows in v.shape}
+
+
+def _samples(operator, shares_scales=False, **makers):
+    return [Sample(operator, label, make, shares_scales) for label, make in makers.items()]
+
+
+_F16, _BF16, _F32, _I8, _U8, _I32 = (
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.int8,
+    torch.uint8,
+    torch.int32,
+)
+_NO_FORMAT_OPTIONS = (None, "row", None, None)
+
+SAMPLES = (
+    *_samples(
+        "per_token_group_quant_8bit",
+        fp8=lambda m: m.group_quant(E4M3, _F32, "row", 128, 448.0),
+        int8_column=lambda m: m.group_quant(_I8, _F32, "column_tma", 64, 127.0),
+        e5m2_packed=lambda m: m.group_quant(E5M2, _I32, "packed_tma", 48, 57344.0, True),
+    ),
+    *_samples(
+        "silu_and_mul",
+        plain=lambda m: (m.gate_and_up(),),
+        expert_ids=lambda m: (m.gate_and_up(), m.expert_ids()),
+    ),
+    *_samples("gelu_and_mul", plain=lambda m: (m.gate_and_up(),)),
+    *_samples(
+        "gelu_tanh_and_mul",
+        plain=lambda m: (m.batch(2),),
+        expert_step=lambda m: (m.gate_and_up(), m.expert_ids(torch.int64), 2),
+    ),
+    *_samples("relu2", plain=lambda m: (m.x(),)),
+    *_samples(
+        "residual_gate_add",
+        channel_gate=lambda m: (m.x(), m.x(), m.weight()),
+        float32_batch_gate=lambda m: (m.batch(), m.batch(), m.noise(3, 1, m.width, dtype=_F32)),
+        token_gate=lambda m: (m.x(), m.x(), m.noise(m.rows, 1)),
+    ),
+    *_samples("diffusion_residual_gate_add", full_gate=lambda m: (m.x(), m.x(), m.x())),
+    *_samples(
+        "fp4_quantize",
+        nvfp4=lambda m: (m.x(), m.global_scale(1), 16),
+        nvfp4_linear=lambda m: (m.x(), m.global_scale(m.rows), 16, False, False),
+        mxfp4=lambda m: (m.x(), None, 32, True),
+        e4m3_input=lambda m: (m.x(E4M3), m.global_scale(1), 16),
+    ),
+    *_samples(
+        "calculate_nvfp4_global_scale",
+        plain=lambda m: (m.x(),),
+        counts=lambda m: (m.batch(), m.row_counts()),
+    ),
+    *_samples(
+        "quantize",
+        fp8=lambda m: (m.x(), m.positive(1), None, E4M3),
+        int8_rows=lambda m: (m.x(), m.positive(m.rows, 1)),
+        uint8_columns=lambda m: (m.x(), m.positive(m.width, dtype=m.dtype), m.integers(range(m.width)), _U8),
+    ),
+    *_samples(
+        "dequantize",
+        int8=lambda m: (m.codes(_I8), m.positive(m.rows, 1), m.integers([3]), m.dtype),
+        fp8=lambda m: (m.x(E4M3), m.positive(m.width, dtype=m.dtype)),
+    ),
+    *_samples("dynamic_quantize_symmetric", rows=lambda m: (m.x(), [-1])),
+    *_samples(
+        "dynamic_quantize_symmetric",
+        shares_scales=True,
+        tensor=lambda m: (m.x(), [], _F32, E4M3),
+        columns=lambda m: (m.x(), [0], _BF16),
+    ),
+    *_samples("dynamic_quantize_asymmetric", rows=lambda m: (m.x(), [-1])),
+    *_samples(
+        "dynamic_quantize_asymmetric", shares_scales=True, axes=lambda m: (m.batch(), [0, 2], _F16, _U8)
+    ),
+    *_samples("dynamic_quantize_mxfp4", per_row=lambda m: (m.x(), 32, True, _U8)),
+    *_samples("dynamic_quantize_mxfp4", shares_scales=True, shared_e8m0=lambda m: (m.x(), 32)),
+    *_samples(
+        "quantize_groups",
+        fp8=lambda m: (m.x(), "fp8"),
+        fp8_column=lambda m: (m.batch(), "fp8", 64, "column"),
+        fp8_packed=lambda m: (m.x(), "fp8", 128, "packed_tma", "ceil"),
+        int8_column_tma=lambda m: (m.x(), "int8", 24, "column_tma"),
+        int8_whole_row=lambda m: (m.x(), "int8", -1),
+        mxfp8_swizzled=lambda m: (m.x(), "mxfp8", None, "swizzled", "floor"),
+        mxfp4=lambda m: (m.x(), "mxfp4", None, "row", "even"),
+        nvfp4_swizzled=lambda m: (m.x(), "nvfp4", None, "swizzled", None, m.global_scale(1)),
+    ),
+    *_samples(
+        "dequantize_groups",
+        fp8=lambda m: m.quantized_groups("fp8"),
+        int8_column=lambda m: m.quantized_groups("int8", 64, "column"),
+        mxfp8_packed=lambda m: m.quantized_groups("mxfp8", None, "packed_tma"),
+        mxfp4=lambda m: m.quantized_groups("mxfp4"),
+        nvfp4_swizzled=lambda m: m.quantized_groups("nvfp4", None, "swizzled", m.global_scale(1)),
+    ),
+    *_samples(
+        "quantize_tiles",
+        shares_scales=True,
+        plain=lambda m: (m.x(),),
+        experts=lambda m: (m.batch(), 4, 48, "ceil"),
+    ),
+    *_samples(
+        "dequantize_tiles",
+        shares_scales=True,
+        plain=lambda m: m.quantized_tiles(m.x(), 128, 128),
+        experts=lambda m: m.quantized_tiles(m.batch(), 4, 48),
+    ),
+    *_samples("act", gelu=lambda m: (m.x(), "gelu"), relu2=lambda m: (m.x(), "relu2")),
+    *_samples(
+        "act_quantize",
+        silu_fp8=lambda m: (m.x(), "silu", "fp8"),
+        relu2_nvfp4=lambda m: (m.x(), "relu2", "nvfp4", None, "swizzled", None, m.global_scale(1)),
+    ),
+    *_samples(
+        "act_and_mul",
+        swiglu_oai=lambda m: (m.gate_and_up(), "swiglu_oai", 7.0),
+        row_counts=lambda m: (m.batch(2), "silu", None, None, 1, m.row_counts()),
+    ),
+    *_samples(
+        "act_and_mul_quantize",
+        silu_fp8=lambda m: (m.gate_and_up(), "silu", "fp8"),
+        expert_ids=lambda m: (m.gate_and_up(), "gelu", "mxfp4", *_NO_FORMAT_OPTIONS, 3.0, m.expert_ids()),
+        row_counts=lambda m: (m.batch(2), "silu", "fp8", 128, "column_tma", *[None] * 4, 1, m.row_counts()),
+    ),
+    *_samples(
+        "rms_norm",
+        plain=lambda m: (m.x(), m.weight(), 1e-6),
+        float32_weight=lambda m: (m.batch(), m.weight(_F32), 1e-5),
+    ),
+    *_samples(
+        "rms_norm_quantize",
+        fp8_whole_row=lambda m: (m.x(), m.weight(), 1e-6, "fp8", -1),
+        nvfp4=lambda m: (m.x(), m.weight(), 1e-6, "nvfp4", None, "swizzled", None, m.global_scale(m.rows)),
+    ),
+    *_samples("add_rms_norm", plain=lambda m: (m.x(), m.x(), m.weight(), 1e-6)),
+    *_samples(
+        "add_rms_norm_quantize",
+        fp8=lambda m: (m.x(), m.x(), m.weight(), 1e-6, "fp8"),
+        mxfp8_packed=lambda m: (m.x(), m.x(), m.weight(_F32), 1e-6, "mxfp8", None, "packed_tma"),
+    ),
+)
+
+
+def samples_of(*operators):
+    return [sample for sample in SAMPLES if sample.operator in operators]
+
+
+FIRST_SAMPLES = tuple(samples_of(operator)[0] for operator in OPERATORS)
