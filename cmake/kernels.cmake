@@ -1,0 +1,35 @@
+# The kernel library: every CPU and CUDA kernel, with no dependence on torch or Python.
+if(QUANTOPS_KERNEL_LIBRARY)
+  message(STATUS "quantops: taking the kernels from ${QUANTOPS_KERNEL_LIBRARY}")
+  add_library(quantops_kernels SHARED IMPORTED)
+  set_target_properties(quantops_kernels PROPERTIES IMPORTED_LOCATION ${QUANTOPS_KERNEL_LIBRARY})
+  install(PROGRAMS ${QUANTOPS_KERNEL_LIBRARY} DESTINATION quantops/lib RENAME libquantops_kernels.so)
+  return()
+endif()
+
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+add_library(quantops_host OBJECT ${cpu_sources} csrc/info/info.cpp)
+
+include(cmake/cuda.cmake)
+
+add_library(quantops_kernels SHARED)
+target_link_libraries(quantops_kernels PRIVATE quantops_host quantops_cuda)
+# Hiding the static CUDA runtime keeps it apart from the one that torch loads.
+target_link_options(quantops_kernels PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+install(TARGETS quantops_kernels LIBRARY DESTINATION quantops/lib)
+
+# Compiles the CPU loops into the namespace `isa`, with the flags that follow.
+function(quantops_add_loops isa)
+  file(GLOB sources CONFIGURE_DEPENDS csrc/cpu/loops/*.cpp)
+  add_library(quantops_${isa} OBJECT ${sources})
+  target_compile_definitions(quantops_${isa} PRIVATE QUANTOPS_ISA=${isa})
+  target_compile_options(quantops_${isa} PRIVATE ${ARGN})
+  target_link_libraries(quantops_kernels PRIVATE quantops_${isa})
+endfunction()
+
+# The linker keeps the first copy of an inline function, so the copies that need AVX2 go last.
+quantops_add_loops(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  quantops_add_loops(avx2 -mavx2 -mfma -mf16c)
+  target_compile_definitions(quantops_host PRIVATE QUANTOPS_WITH_AVX2)
+endif()

@@ -1,0 +1,36 @@
+// quantops._info. It does not link torch, so it answers even when no binding fits.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "quantops/backend.h"
+#include "quantops/info.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+PYBIND11_MODULE(_info, module) {
+  using namespace quantops;
+  module.doc() = "What the kernel library was built with, and what can run on this machine.";
+
+  py::class_<CudaBuild>(module, "CudaBuild")
+      .def(py::init<int, std::string>(), "version"_a, "architectures"_a)
+      .def_readonly("version", &CudaBuild::version)
+      .def_readonly("architectures", &CudaBuild::architectures);
+
+  py::class_<Gpu>(module, "Gpu")
+      .def(py::init<std::string, int, int, std::string>(), "name"_a, "capability"_a, "code_path"_a, "error"_a)
+      .def_readonly("name", &Gpu::name)
+      .def_readonly("capability", &Gpu::capability)
+      .def_readonly("code_path", &Gpu::code_path)
+      .def_readonly("error", &Gpu::error);
+
+  module.def("cpu_instruction_set", &cpu::instruction_set);
+  module.def("cuda_build", &cuda_build);
+  module.def("driver_version", &driver_version);
+  module.def("gpu_count", &gpu_count);
+  module.def("find_gpu", &find_gpu, "device"_a);
+  module.def("why_cuda_fails", py::overload_cast<int>(&why_cuda_fails), "device"_a);
+  module.def("why_cuda_fails",
+             py::overload_cast<const CudaBuild&, int, const std::optional<Gpu>&>(&why_cuda_fails), "build"_a,
+             "driver"_a, "gpu"_a);
+}

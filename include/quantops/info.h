@@ -1,0 +1,40 @@
+// What the kernel library was built with, and what can run on this machine.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "quantops/api.h"
+
+namespace quantops {
+
+// CUDA versions are in CUDA's own form: 13000 is 13.0.
+struct CudaBuild {
+  int version = 0;            // 0 in a CPU-only build
+  std::string architectures;  // "sm_80 sm_90 compute_90"
+};
+
+struct Gpu {
+  std::string name;
+  int capability = 0;  // 90 is 9.0
+  int code_path = 0;   // the capability that the kernels it would run were written for; 0 if it can run none
+  std::string error;   // CUDA's words for why it can run none
+};
+
+QUANTOPS_API CudaBuild cuda_build();
+
+// The newest CUDA that the driver supports; 0 with no driver, and in a CPU-only build.
+QUANTOPS_API int driver_version();
+
+QUANTOPS_API int gpu_count();
+
+// Creates the device's context if it has none.
+QUANTOPS_API std::optional<Gpu> find_gpu(int device);
+
+// Empty when kernels can run on `device`. Otherwise what was found, what is supported and the remedy.
+QUANTOPS_API std::string why_cuda_fails(int device);
+
+// The same, for a machine that is described rather than probed.
+QUANTOPS_API std::string why_cuda_fails(const CudaBuild& build, int driver, const std::optional<Gpu>& gpu);
+
+}  // namespace quantops
