@@ -13,6 +13,7 @@ import quantops  # noqa: E402, F401 (registers the operators)
 
 MARKERS = {
     "cuda": "needs a GPU; deselected without one",
+    "hopper": "needs a compute capability 9 GPU, for torch's FP8 matrix products; deselected without one",
     "nvcc": "compiles CUDA source; deselected when nvcc is not on the path",
     "interop": "compares with torchao and compressed-tensors on a downloaded model's weights",
     "huge": "more than 2^32 elements and up to 30 GB of GPU memory; runs only with -m huge, in one process",
@@ -53,6 +54,7 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     missing = {
         "cuda": "cuda" not in _devices(config),
+        "hopper": not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9,
         "nvcc": shutil.which("nvcc") is None,
         "huge": "huge" not in config.getoption("markexpr"),
     }

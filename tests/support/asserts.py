@@ -66,3 +66,7 @@ def assert_same_results(actual, expected, name="results"):
     __tracebackhide__ = True
     for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         assert_same_bytes(got, wanted, f"{name}[{index}]")
+
+
+def relative_error(actual, true):
+    return ((actual.double() - true.double()).norm() / true.double().norm()).item()

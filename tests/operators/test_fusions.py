@@ -1,0 +1,150 @@
+"""Fused operators give the bytes of their producer followed by `quantize_groups`."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.oracle.groups import FORMATS
+from tests.support import data
+from tests.support.asserts import assert_same_results
+from tests.support.calls import call, signature
+from tests.support.formats import (
+    ACTIVATIONS,
+    ANY_GROUP_FORMATS,
+    GATED_ACTIVATIONS,
+    GROUP_SIZES,
+    WIDTHS,
+    layouts_of,
+    options_of,
+    rows_for,
+    width_for,
+)
+
+PRODUCERS = (
+    *(f"act:{name}" for name in ACTIVATIONS),
+    *(f"act_and_mul:{name}" for name in GATED_ACTIVATIONS),
+    "rms_norm:",
+    "add_rms_norm:",
+)
+PRODUCER_FAMILIES = ("act:gelu", "act_and_mul:silu", "act_and_mul:swiglu_oai", "rms_norm:", "add_rms_norm:")
+
+each_dtype = pytest.mark.parametrize("dtype", data.FLOAT_DTYPES, ids=str)
+each_format = pytest.mark.parametrize("format", FORMATS)
+each_producer = pytest.mark.parametrize("producer", PRODUCERS)
+each_family = pytest.mark.parametrize("producer", PRODUCER_FAMILIES)
+
+
+def fusion(producer, shape, dtype, device, share=1e-4):
+    """A fused call into FP8 whose intermediate has `shape`."""
+    operator, activation = producer.split(":")
+    *leading, width = shape
+    x = data.spiked(
+        (*leading, 2 * width) if operator == "act_and_mul" else shape, dtype, device, width, share
+    )
+    if activation:
+        return call(f"{operator}_quantize", x, activation, "fp8")
+    residual = [data.noise(shape, dtype, device, 1)] if operator == "add_rms_norm" else []
+    return call(f"{operator}_quantize", x, *residual, data.noise((width,), dtype, device, 2), 1e-6, "fp8")
+
+
+def unfused(fused):
+    intermediate, *others = fused.producer().run()
+    options = {name: fused.arguments[name] for name in list(signature("quantize_groups").parameters)[1:]}
+    return *call("quantize_groups", intermediate, **options).run(), *others
+
+
+@each_producer
+@each_dtype
+def test_every_format_layout_and_rule(device, dtype, producer):
+    for shape in ((2, 5, 384), (3, 90)):
+        base = fusion(producer, shape, dtype, device)
+        for format in FORMATS:
+            for options in options_of(format):
+                fused = base.replace(format=format, **options)
+                assert_same_results(fused.check_out(), unfused(fused), repr(fused))
+
+
+@each_family
+@each_dtype
+def test_widths(device, dtype, producer):
+    choices = [("fp8", None), ("fp8", -1), ("int8", -1), ("mxfp8", None), ("mxfp4", None), ("nvfp4", None)]
+    for width in WIDTHS:
+        base = fusion(producer, (rows_for(width), width), dtype, device, share=0)
+        for format, group_size in choices:
+            if width == width_for(format, width):
+                fused = base.replace(format=format, group_size=group_size)
+                assert_same_results(fused.run(), unfused(fused), repr(fused))
+
+
+@each_family
+@each_dtype
+def test_group_sizes(device, dtype, producer):
+    for width in (250, 2880, 8192):
+        base = fusion(producer, (3, width), dtype, device, share=0)
+        for index, group_size in enumerate(GROUP_SIZES):
+            base.replace(format=ANY_GROUP_FORMATS[index % 2], group_size=group_size).check_out()
+
+
+@pytest.mark.parametrize("producer", PRODUCERS[:8])
+@pytest.mark.parametrize("dtype", data.HALF_DTYPES, ids=str)
+def test_every_16_bit_value(device, dtype, producer):
+    base = fusion(producer, (1, 1), dtype, device).replace(x=data.every_value(dtype, device).view(-1, 64))
+    for format in FORMATS:
+        base.replace(format=format).check()
+
+
+@each_producer
+def test_nvfp4_global_scales(device, producer):
+    base = fusion(producer, (2, 65, 96), torch.bfloat16, device).replace(format="nvfp4", layout="swizzled")
+    for shape in ((), (130,), (2, 65, 1)):
+        base.replace(global_scale=data.spiked(shape, torch.float32, device, share=0.1).abs() * 50).check_out()
+
+
+@each_family
+@each_dtype
+def test_a_row_has_the_same_bytes_alone_and_among_4097(device, dtype, producer):
+    base = fusion(producer, (4097, 640), dtype, device, share=1e-6)
+    for format, group_size in [*((format, None) for format in FORMATS), ("fp8", -1)]:
+        batch = base.replace(format=format, group_size=group_size)
+        results = batch.run()
+        assert_same_results(results, unfused(batch), repr(batch))
+        for row in (0, 2049, 4096):
+            alone = batch.map_tensors(lambda t, row=row: t[row : row + 1] if t.dim() == 2 else t)
+            assert_same_results(
+                alone.run(), [result[row : row + 1] for result in results], f"row {row} of {batch}"
+            )
+
+
+@each_family
+def test_many_wide_rows(device, producer):
+    base = fusion(producer, (601, 7168), torch.bfloat16, device, share=1e-6)
+    for changes in ({"layout": "column_tma"}, {"group_size": -1}, {"format": "nvfp4", "layout": "swizzled"}):
+        fused = base.replace(**changes)
+        assert_same_results(fused.run(), unfused(fused), repr(fused))
+
+
+@each_format
+@pytest.mark.parametrize("activation", ["silu", "swiglu_oai"])
+def test_skipped_rows_and_limit(device, format, activation):
+    counts = torch.tensor([0, 5, 47, 100, -1], device=device)
+    ids = data.tensor(np.resize([-1, 0, 0, -1, -1, 7, 2], 79), torch.int32, device)
+    for width in (90, 512):
+        base = fusion(f"act_and_mul:{activation}", (5, 47, width), torch.bfloat16, device)
+        whole_row = [{"group_size": -1}] if format in ANY_GROUP_FORMATS else []
+        for options in layouts_of(format) + whole_row:
+            for gating in ({"row_counts": counts}, {"expert_ids": ids, "expert_step": 3, "limit": 2.5}):
+                fused = base.replace(format=format, **options, **gating)
+                fused.check()
+                fused.check_out()
+
+
+@each_dtype
+def test_sum_may_overwrite_the_residual(device, dtype):
+    for width in (6, 256, 3420, 7168, 40000, 70002):
+        base = fusion("add_rms_norm:", (3, width), dtype, device, share=0)
+        for changes in ({}, {"group_size": -1}, {"group_size": 7}, {"format": "nvfp4"}):
+            fused = base.replace(**changes)
+            q, scale, _ = (buffer.tensor for buffer in fused.buffers())
+            residual = fused.arguments["residual"].clone()
+            fused.replace(residual=residual).run_out((q, scale, residual))
+            fused.verify((q, scale, residual))

@@ -1,0 +1,182 @@
+"""Gradients are right or refused."""
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.nn import functional
+
+from tests.support import data
+from tests.support.asserts import relative_error
+from tests.support.calls import call as make_call
+from tests.support.catalog import DIFFERENTIABLE, SAMPLES, samples_of
+from tests.support.convert import to_torch
+from tests.support.formats import ACTIVATIONS, GATED_ACTIVATIONS
+
+TOLERANCE = {torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+FUNCTIONS = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
+    "swiglu_oai": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+each_differentiable = pytest.mark.parametrize("sample", samples_of(*DIFFERENTIABLE), ids=str)
+
+
+def gated_formula(x, activation, limit):
+    gate, up = (x[..., 0::2], x[..., 1::2]) if activation == "swiglu_oai" else x.chunk(2, -1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return FUNCTIONS[activation](gate) * (up + 1 if activation == "swiglu_oai" else up)
+
+
+def formula(call, inputs):
+    """The operator in plain torch, on `inputs` in place of the call's own."""
+    given = call.arguments | inputs
+    x = next(iter(given.values()))
+    activation = given.get("activation", call.operator.removesuffix("_and_mul"))
+    if "gate" in given:
+        return (x + given["update"] * given["gate"],)
+    if "weight" in given:
+        total = x + given.get("residual", 0)
+        output = total * torch.rsqrt(total.square().mean(-1, keepdim=True) + given["eps"]) * given["weight"]
+        return (output, total) if "residual" in given else (output,)
+    if "expert_ids" in given:
+        live = to_torch(~call.skipped()[0], call.device)
+        return (gated_formula(x, activation, given.get("limit")) * live,)
+    return (FUNCTIONS[activation](x),)
+
+
+def float_inputs(call):
+    return {name: tensor for name, tensor in call.inputs.items() if tensor.is_floating_point()}
+
+
+def leaves(call, dtype=None, only=None):
+    inputs = float_inputs(call).items()
+    return {
+        name: t.to(dtype or t.dtype, copy=True).requires_grad_(only in (None, name)) for name, t in inputs
+    }
+
+
+def gradients(results, inputs, **options):
+    weights = (
+        data.noise(r.shape, torch.bfloat16, r.device, 7 + i).to(r.dtype) for i, r in enumerate(results)
+    )
+    loss = sum((result * weight).sum() for result, weight in zip(results, weights, strict=True))
+    return torch.autograd.grad(loss, [t for t in inputs.values() if t.requires_grad], **options)
+
+
+def check_gradients(call, only=None):
+    ours, exact = leaves(call, only=only), leaves(call, torch.float64, only)
+    pairs = zip(
+        gradients(call.replace(**ours).run(), ours), gradients(formula(call, exact), exact), strict=True
+    )
+    for actual, true in pairs:
+        assert actual.shape == true.shape
+        assert relative_error(actual, true) < TOLERANCE[call.args[0].dtype], call
+
+
+@each_differentiable
+def test_gradients_of_all_inputs_and_of_each_alone(device, sample):
+    for dtype in data.FLOAT_DTYPES:
+        call = sample.call(device, dtype)
+        for only in (None, *float_inputs(call)):
+            check_gradients(call, only)
+
+
+def test_gradients_of_every_activation(device):
+    x = data.noise((4, 3, 130), torch.float32, device)
+    for activation in ACTIVATIONS:
+        check_gradients(make_call("act", x, activation))
+    for activation in GATED_ACTIVATIONS:
+        for limit in (None, 1.5):
+            check_gradients(make_call("act_and_mul", x, activation, limit))
+
+
+def test_gradient_of_a_zero_dimensional_gate(device):
+    x = data.noise((4, 64), torch.float32, device)
+    check_gradients(make_call("residual_gate_add", x, x.flip(0), x[0, 0]))
+
+
+@pytest.mark.parametrize("result", [0, 1], ids=["output", "sum"])
+def test_gradient_through_one_result_of_add_rms_norm(device, result):
+    call = samples_of("add_rms_norm")[0].call(device, torch.float32)
+    ours, exact = leaves(call, only="x"), leaves(call, torch.float64, "x")
+    (actual,) = gradients([call.replace(**ours).run()[result]], ours)
+    (true,) = gradients([formula(call, exact)[result]], exact)
+    assert relative_error(actual, true) < TOLERANCE[torch.float32]
+
+
+@each_differentiable
+def test_skipped_rows_get_zero_even_if_they_hold_nan(device, sample):
+    call = sample.call(device)
+    inputs = leaves(call)
+    x = next(iter(inputs.values()))
+    skipped = to_torch(np.broadcast_to(call.skipped()[0], x.shape), device)
+    x.detach()[skipped] = float("nan")
+    gradient = gradients(call.replace(**inputs).run(), inputs)[0]
+    assert gradient.isfinite().all() and (gradient[skipped] == 0).all()
+
+
+@each_differentiable
+def test_second_derivatives_are_right_or_refused(device, sample):
+    def second(run, inputs):
+        first = gradients([result.square() for result in run(inputs)], inputs, create_graph=True)
+        return gradients(first, inputs)
+
+    call = sample.call(device, torch.float32)
+    true = second(lambda inputs: formula(call, inputs), leaves(call, torch.float64))
+    try:
+        actual = second(lambda inputs: call.replace(**inputs).run(), leaves(call))
+    except RuntimeError as error:
+        assert "quantops" in str(error)
+    else:
+        assert max(map(relative_error, actual, true)) < 1e-4
+
+
+@each_differentiable
+def test_forward_mode_is_right_or_refused(device, sample):
+    call = sample.call(device, torch.float32)
+    name, x = next(iter(call.inputs.items()))
+    with forward_ad.dual_level():
+        dual = {name: forward_ad.make_dual(x, x.flip(-1))}
+        true = forward_ad.unpack_dual(formula(call, dual)[0]).tangent
+        try:
+            actual = forward_ad.unpack_dual(call.replace(**dual).run()[0]).tangent
+        except RuntimeError as error:
+            assert "forward" in str(error) or "jvp" in str(error)
+        else:
+            assert actual is not None and relative_error(actual, true) < 1e-5
+
+
+@each_differentiable
+def test_out_form_raises_when_a_gradient_is_needed(device, sample):
+    call = sample.call(device)
+    for only in float_inputs(call):
+        needy, buffers = call.replace(**leaves(call, only=only)), call.buffers()
+        with pytest.raises(RuntimeError, match=f"(?s)quantops::{call.operator}.*grad"):
+            needy.run_out([buffer.tensor for buffer in buffers])
+        buffers[0].assert_untouched()
+        with torch.no_grad():
+            needy.check_out()
+
+
+@pytest.mark.parametrize("sample", [s for s in SAMPLES if s.operator not in DIFFERENTIABLE], ids=str)
+def test_quantizers_accept_inputs_that_require_grad(device, sample):
+    call = sample.call(device)
+    needy = call.replace(**leaves(call))
+    assert not any(result.requires_grad for result in (*needy.check(), *needy.check_out()))
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+def test_writing_a_buffer_tells_autograd_and_inference_mode_works(device, sample):
+    call = sample.call(device)
+    buffers = call.run()
+    versions = [buffer._version for buffer in buffers]
+    call.run_out(buffers)
+    assert all(buffer._version > version for buffer, version in zip(buffers, versions, strict=True))
+    with torch.inference_mode():
+        sample.call(device).check()
+        sample.call(device).check_out()

@@ -1,0 +1,233 @@
+"""Hypothesis strategies for valid calls of every operator."""
+
+import math
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from tests.oracle.groups import FORMATS
+from tests.oracle.layouts import COLUMN_LAYOUTS, ceil_div
+
+from . import data, formats
+from .calls import call
+from .catalog import E4M3, E5M2, E8M0, oracle_results
+from .memory import PLACEMENTS, place
+
+_LEADING = st.sampled_from([1, 2, 3, 5, 8, 1, 2, 3, 4, 7, 33, 130, 0])
+_WIDTHS = st.integers(0, 70) | st.sampled_from([96, 128, 136, 256, 272, 520, 1024, 2880, 4104, 9000])
+_GROUP_SIZES = st.sampled_from([*formats.GROUP_SIZES[:-1], 2**40]) | st.integers(1, 140)
+_MOST_ELEMENTS = 40_000
+
+
+class _Draws:
+    """Draws the arguments of one call. Each method named after an operator returns that operator's."""
+
+    def __init__(self, draw, device):
+        self.draw, self.device = draw, device
+        self.dtype = self.pick(*data.FLOAT_DTYPES)
+
+    def pick(self, *choices):
+        return self.draw(st.sampled_from(choices))
+
+    def shape(self, least_dims=1, most_dims=4, multiple=1):
+        width = ceil_div(self.draw(_WIDTHS), multiple) * multiple
+        leading = self.draw(st.lists(_LEADING, min_size=least_dims - 1, max_size=most_dims - 1))
+        while math.prod(leading) * max(width, 1) > _MOST_ELEMENTS:
+            leading[leading.index(max(leading))] //= 2
+        return (*leading, width)
+
+    def broadcast(self, shape):
+        return tuple(self.pick(size, 1) for size in shape[self.draw(st.integers(0, len(shape))) :])
+
+    def values(self, shape, dtype=None):
+        dtype, seed = dtype or self.dtype, self.draw(st.integers(0, 999))
+        kind = self.pick("noise", "few special", "many special", "any bits")
+        if kind == "any bits":
+            return data.random_bytes(shape, dtype, self.device, seed)
+        if kind == "noise":
+            return data.noise(shape, dtype, self.device, seed)
+        return data.spiked(
+            shape, dtype, self.device, seed, 0.001 if kind == "few special" else 0.3, self.pick(True, False)
+        )
+
+    def integers(self, shape, choices, dtype=None):
+        values = np.random.default_rng(self.draw(st.integers(0, 999))).choice(choices, shape)
+        return data.tensor(values, dtype or self.pick(torch.int32, torch.int64), self.device)
+
+    def global_scale(self, leading):
+        return self.values(self.pick((), (1,), (math.prod(leading),), (*leading, 1)), torch.float32).abs()
+
+    def format(self):
+        """A shape, and the five format arguments that suit it."""
+        format = self.pick(*FORMATS)
+        layout, rule = self.pick(*formats.options_of(format)).values()
+        shape = self.shape(
+            2 if layout in COLUMN_LAYOUTS else 1, multiple=2 if format in formats.FP4_FORMATS else 1
+        )
+        sizes = (
+            _GROUP_SIZES | st.just(-1)
+            if format in formats.ANY_GROUP_FORMATS
+            else st.just(FORMATS[format].group_size)
+        )
+        global_scale = self.global_scale(shape[:-1]) if format == "nvfp4" and self.pick(True, False) else None
+        return shape, (format, self.draw(sizes | st.none()), layout, rule, global_scale)
+
+    def gate_and_up(self, shape):
+        return self.values((*shape[:-1], 2 * shape[-1]))
+
+    def experts(self, shape):
+        step = self.pick(1, 2, 5, 1000)
+        count = ceil_div(math.prod(shape[:-1]), step) + self.pick(0, 3)
+        return (self.integers((count,), [-1, -1, 0, 9]), step) if self.pick(False, True) else (None, 1)
+
+    def gating(self, shape):
+        limit = self.pick(None, 0.0, 0.7, 7.0)
+        if len(shape) == 3 and self.pick(True, False):
+            return limit, None, 1, self.integers(shape[:1], range(-1, shape[1] + 2))
+        return limit, *self.experts(shape), None
+
+    def weight_and_eps(self, shape):
+        return self.values(shape[-1:], self.pick(self.dtype, torch.float32)), self.pick(1e-6, 0.0, 1.0)
+
+    def scale_and_offset(self, shape, code):
+        scale = self.values(self.broadcast(shape), self.pick(*data.FLOAT_DTYPES))
+        if code.is_floating_point or self.pick(False, True):
+            return scale, None
+        dtype = self.pick(torch.int32, torch.int8, torch.uint8, torch.int16, torch.int64)
+        return scale, self.integers(self.broadcast(shape), range(-300, 300), dtype)
+
+    def dynamic(self, *codes):
+        shape = self.shape()
+        dims = self.draw(st.lists(st.integers(0, len(shape) - 1), unique=True))
+        dims = [dim - self.pick(0, len(shape)) for dim in dims]
+        return self.values(shape), dims, self.pick(*data.FLOAT_DTYPES), self.pick(*codes)
+
+    def per_token_group_quant_8bit(self):
+        shape, group_size = self.shape(), self.draw(_GROUP_SIZES)
+        scale_dtype = self.pick(torch.float32, torch.uint8, E8M0, torch.int32)
+        groups = ceil_div(shape[-1], group_size * (4 if scale_dtype == torch.int32 else 1))
+        q = torch.empty(shape, dtype=self.pick(E4M3, E5M2, torch.int8), device=self.device)
+        scale = torch.empty((*shape[:-1], groups), dtype=scale_dtype, device=self.device)
+        limits = -self.pick(448.0, 128.0, 0.5, 57344.0), self.pick(448.0, 127.0, 3.3, 57344.0)
+        ue8m0 = scale_dtype != torch.float32 or self.pick(False, True)
+        return self.values(shape), q, scale, group_size, self.pick(1e-10, 0.0, 2.0), *limits, ue8m0
+
+    def silu_and_mul(self):
+        shape = self.shape()
+        return self.gate_and_up(shape), *self.experts(shape)
+
+    gelu_and_mul = gelu_tanh_and_mul = silu_and_mul
+
+    def relu2(self):
+        return (self.values(self.shape()),)
+
+    def residual_gate_add(self):
+        shape = self.shape()
+        gate = self.values(self.broadcast(shape), self.pick(self.dtype, torch.float32))
+        return self.values(shape), self.values(shape), gate
+
+    diffusion_residual_gate_add = residual_gate_add
+
+    def fp4_quantize(self):
+        size = self.pick(16, 32)
+        shape = self.shape(2, multiple=size)
+        global_scale = self.global_scale(shape[:-1]) if size == 16 else None
+        return (
+            self.values(shape, self.pick(self.dtype, E4M3)),
+            global_scale,
+            size,
+            size == 32,
+            self.pick(True, False),
+        )
+
+    def calculate_nvfp4_global_scale(self):
+        shape = self.shape(2, 3)
+        counts = (
+            self.integers(shape[:-2] or (1,), range(-1, shape[-2] + 2)) if self.pick(False, True) else None
+        )
+        return self.values(shape), counts
+
+    def quantize(self):
+        shape, code = self.shape(), self.pick(torch.int8, torch.uint8, E4M3, E5M2)
+        return self.values(shape), *self.scale_and_offset(shape, code), code
+
+    def dequantize(self):
+        shape, code = self.shape(), self.pick(torch.int8, torch.uint8, E4M3, E5M2)
+        return data.random_bytes(shape, code, self.device), *self.scale_and_offset(shape, code), self.dtype
+
+    def dynamic_quantize_symmetric(self):
+        return self.dynamic(torch.int8, E4M3, E5M2)
+
+    def dynamic_quantize_asymmetric(self):
+        return self.dynamic(torch.int8, torch.uint8)
+
+    def dynamic_quantize_mxfp4(self):
+        return (
+            self.values(self.shape()),
+            self.draw(_GROUP_SIZES),
+            self.pick(False, True),
+            self.pick(E8M0, torch.uint8),
+        )
+
+    def quantize_groups(self):
+        shape, format = self.format()
+        return self.values(shape), *format
+
+    def dequantize_groups(self):
+        quantizer = call("quantize_groups", *self.quantize_groups())
+        _, format, group_size, layout, _, global_scale = quantizer.args
+        out_dtype = self.pick(*data.FLOAT_DTYPES)
+        return *oracle_results(quantizer, self.device), format, group_size, layout, global_scale, out_dtype
+
+    def quantize_tiles(self):
+        return (
+            self.values(self.shape(2)),
+            self.draw(_GROUP_SIZES),
+            self.draw(_GROUP_SIZES),
+            self.pick("exact", "ceil"),
+        )
+
+    def dequantize_tiles(self):
+        quantizer = call("quantize_tiles", *self.quantize_tiles())
+        return *oracle_results(quantizer, self.device), *quantizer.args[1:3], self.pick(*data.FLOAT_DTYPES)
+
+    def act(self):
+        return self.values(self.shape()), self.pick(*formats.ACTIVATIONS)
+
+    def act_quantize(self):
+        shape, format = self.format()
+        return self.values(shape), self.pick(*formats.ACTIVATIONS), *format
+
+    def act_and_mul(self):
+        shape = self.shape()
+        return self.gate_and_up(shape), self.pick(*formats.GATED_ACTIVATIONS), *self.gating(shape)
+
+    def act_and_mul_quantize(self):
+        shape, format = self.format()
+        return self.gate_and_up(shape), self.pick(*formats.GATED_ACTIVATIONS), *format, *self.gating(shape)
+
+    def rms_norm(self):
+        shape = self.shape()
+        return self.values(shape), *self.weight_and_eps(shape)
+
+    def rms_norm_quantize(self):
+        shape, format = self.format()
+        return self.values(shape), *self.weight_and_eps(shape), *format
+
+    def add_rms_norm(self):
+        x, *others = self.rms_norm()
+        return x, self.values(x.shape), *others
+
+    def add_rms_norm_quantize(self):
+        x, *others = self.rms_norm_quantize()
+        return x, self.values(x.shape), *others
+
+
+@st.composite
+def calls(draw, operator, device):
+    """A valid call, with each tensor in a placement of its own."""
+    dense = call(operator, *getattr(_Draws(draw, device), operator)())
+    return dense.map_tensors(
+        lambda tensor: place(tensor, draw(st.just("contiguous") | st.sampled_from(PLACEMENTS)))
+    )
