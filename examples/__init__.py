@@ -1,0 +1,1 @@
+"""Programs that use quantops. Each runs on its own: `python examples/NAME.py`."""
