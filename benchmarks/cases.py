@@ -1,0 +1,125 @@
+"""The suites: which work runs on which input."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from benchmarks import works
+from benchmarks.targets import NONE_SKIPPED, SKIPPED
+from benchmarks.works import TABLE, Arguments, Work
+
+LARGE_ROWS = 16384
+
+
+@dataclass(frozen=True)
+class Case:
+    suite: str
+    work: Work
+    rows: int
+    # What sets this case apart from the work's usual input.
+    variant: str = ""
+    dtype: torch.dtype = torch.bfloat16
+    # The input is a column slice of rows this wide.
+    row_stride: int | None = None
+    # The input starts this many elements into its allocation.
+    offset: int = 0
+    # Targets for floor / time and for best peer / time.
+    floor_target: float | None = None
+    peer_target: float | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.work.name}, {self.variant}" if self.variant else self.work.name
+
+    def arguments(self, device: str) -> Arguments:
+        def new() -> torch.Tensor:
+            stride = self.row_stride or self.work.width
+            flat = torch.randn(self.offset + self.rows * stride, dtype=self.dtype, device=device)
+            return flat[self.offset :].view(self.rows, stride)[:, : self.work.width]
+
+        return self.work.arguments(new)
+
+
+def _cliff(work: Work, variant: str = "", width: int | None = None, **fields: Any) -> Case:
+    case = Case("cliffs", replace(work, width=width or work.width), LARGE_ROWS, variant, floor_target=0.85)
+    return replace(case, **fields)
+
+
+def _format_cliffs() -> Iterator[Case]:
+    columns = ("row", "column", "column_tma")
+    layouts = {
+        "fp8": (*columns, "packed_tma"),
+        "int8": (*columns, "packed_tma"),
+        "mxfp8": (*columns, "packed_tma", "swizzled"),
+        "mxfp4": (*columns, "packed_tma", "swizzled"),
+        "nvfp4": (*columns, "swizzled"),
+    }
+    for name, its_layouts in layouts.items():
+        for layout in its_layouts:
+            rule = "ceil" if layout == "packed_tma" else None
+            yield _cliff(works.groups(name, (name, None, layout, rule)), layout)
+    for name, rule in (("mxfp8", "floor"), ("mxfp4", "even")):
+        yield _cliff(works.groups(name, (name, None, "row", rule)), f"rule {rule}")
+    for size in (16, 32, 64, 256):
+        yield _cliff(works.groups("fp8", ("fp8", size, "row", None)), f"groups of {size}")
+
+
+def _shape_cliffs() -> Iterator[Case]:
+    for name in ("group FP8", "NVFP4", "per-token FP8", "add-norm + group FP8"):
+        for width in (512, 768, 1536, 2304, 2880, 18432):
+            yield _cliff(TABLE[name], f"width {width}", width)
+        yield _cliff(TABLE[name], "width 1536 of 2112", 1536, row_stride=2112)
+    for name in ("silu_and_mul", "SiLU-mul + group FP8"):
+        for width in (768, 2880, 3420):
+            yield _cliff(TABLE[name], f"gate width {width}", 2 * width)
+    for name in ("group FP8, column_tma", "NVFP4", "MXFP8", "per-column INT8", "tiles", "silu_and_mul"):
+        yield _cliff(TABLE[name], "4097 rows", rows=4097)
+    for variant, dtype in (("strided gate", None), ("float32 gate", torch.float32)):
+        work = replace(TABLE["residual_gate_add"], arguments=works.gated_residual(2, dtype))
+        yield _cliff(work, variant, 3072)
+
+
+def _storage_cliffs() -> Iterator[Case]:
+    shapes = ("group FP8", "NVFP4", "per-token FP8", "silu_and_mul", "residual_gate_add")
+    others = ("MXFP4", "static FP8", "SiLU-mul + group FP8", "add-norm + group FP8")
+    for name in shapes + others:
+        yield _cliff(TABLE[name], "float16", dtype=torch.float16, rows=LARGE_ROWS // 2)
+        yield _cliff(TABLE[name], "float32", dtype=torch.float32, rows=LARGE_ROWS // 2)
+    for name in shapes:
+        yield _cliff(TABLE[name], "misaligned", offset=1, rows=LARGE_ROWS // 2, floor_target=0.5)
+
+
+def _producer_cliffs() -> Iterator[Case]:
+    relu2 = works.on_input("relu2", "act", "relu2")
+    swiglu = works.on_input("swiglu_oai", "act_and_mul", "swiglu_oai", width=5760)
+    for producer in (relu2, swiglu, works.RMS_NORM):
+        yield _cliff(works.quantized(producer, f"{producer.name} + group FP8", works.GROUP_FP8))
+    # Each case that skips rows is judged against its twin, which skips none.
+    for variant, live, target in ((NONE_SKIPPED, 1.0, 0.85), (SKIPPED, 0.125, None)):
+        skipping = (works.skipping_by_id(1, live), works.skipping_by_id(128, live))
+        for work in (*skipping, works.skipping_by_count(32, live)):
+            yield _cliff(work, variant, floor_target=target)
+
+
+def all_cases() -> list[Case]:
+    """Every case, in running order. `first-call` leads, since it needs a process that has run no operator."""
+    table = TABLE.values()
+    one_for_each_operator = {work.operator: work for work in reversed(table)}
+    return [
+        *(Case("first-call", work, 128) for work in table),
+        *(Case("host", work, 1) for work in table if one_for_each_operator[work.operator] is work),
+        *(Case("table", work, LARGE_ROWS, floor_target=0.95, peer_target=work.lead) for work in table),
+        *(Case("table", work, 2048, floor_target=0.90) for work in table),
+        *(Case("mlp", works.MLP, rows) for rows in (16, 256, 8192)),
+        *(Case("decode", work, rows) for rows in (128, 1, 16, 256) for work in table),
+        *_format_cliffs(),
+        *_shape_cliffs(),
+        *_storage_cliffs(),
+        *_producer_cliffs(),
+        *(Case("growth", work, rows) for work in table for rows in (2048, 20480)),
+        *(Case("cpu", work, 2048, peer_target=work.cpu_lead) for work in table),
+    ]

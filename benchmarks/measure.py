@@ -1,0 +1,91 @@
+"""Measures quantops and the floor for one case."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Callable
+
+import torch
+
+from benchmarks import calls, checks
+from benchmarks.cases import Case
+from benchmarks.floor import Floor
+from benchmarks.results import FLOOR, OURS, OUT_FORM, RELU, Record, describe_error
+from benchmarks.timing import Call, Timer, make_timer, wall_seconds
+from benchmarks.works import Arguments
+
+HOST_ROUNDS, HOST_CALLS = 3, 1000
+SUITES_WITH_FLOOR = ("table", "decode", "cliffs")
+
+
+def time_rotating(timer: Timer, case: Case, first: Arguments, bind: Callable[[Arguments], Call]) -> float:
+    """Times `bind(arguments)` over `first` and as many more sets of arguments as the timer wants."""
+    count = timer.sets(case.rows, calls.read_bytes(case.work, first))
+    sets = [first, *(case.arguments(first[0].device.type) for _ in range(count - 1))]
+    return timer.time([bind(arguments) for arguments in sets], case.rows)
+
+
+class Bench:
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.timer = make_timer(device)
+
+    @functools.cached_property
+    def floor(self) -> Floor:
+        return Floor()
+
+    def measure(self, case: Case) -> Record:
+        """A failure goes into the record, so that the other cases still run."""
+        work = case.work
+        record = Record(case.suite, case.name, case.rows, work.width, case.floor_target, case.peer_target)
+        try:
+            arguments = case.arguments(self.device)
+            if case.suite == "first-call":
+                record.us[OURS] = wall_seconds(calls.plain_call(work, arguments), self.device) * 1e6
+            elif case.suite == "host":
+                record.us.update(self._host_times(case, arguments))
+            else:
+                self._check_and_time(case, arguments, record)
+        except Exception as error:  # noqa: BLE001
+            record.errors[FLOOR if OURS in record.us else OURS] = describe_error(error)
+        return record
+
+    def _check_and_time(self, case: Case, arguments: Arguments, record: Record) -> None:
+        work = case.work
+        results = calls.results_of(work, arguments)
+        try:
+            checks.check(work, arguments, results)
+            record.check = "ok"
+        except Exception as error:  # noqa: BLE001
+            record.check = describe_error(error)
+        record.us[OURS] = time_rotating(
+            self.timer, case, arguments, functools.partial(calls.timed_call, work)
+        )
+        if self.device == "cuda" and case.suite == "growth":
+            record.extra_bytes = _scratch_bytes(calls.plain_call(work, arguments))
+        if self.device == "cuda" and case.suite in SUITES_WITH_FLOOR:
+            sizes = calls.read_bytes(work, arguments), calls.live_bytes(work, results)
+            record.us[FLOOR] = self.floor.time(self.timer, case.rows, *sizes, work.reads)
+
+    def _host_times(self, case: Case, arguments: Arguments) -> dict[str, float]:
+        small = torch.randn(case.rows, case.work.width, dtype=case.dtype, device=self.device)
+        forms: dict[str, Call] = {RELU: functools.partial(torch.relu, small)}
+        forms[OUT_FORM] = calls.out_call(case.work, arguments)[0]
+        if case.work.operator != calls.BUFFERS_ONLY:
+            forms[OURS] = calls.plain_call(case.work, arguments)
+        # The forms take turns, so that a slow moment on the host touches them alike.
+        rounds = [
+            {form: wall_seconds(call, self.device, HOST_CALLS) for form, call in forms.items()}
+            for _ in range(HOST_ROUNDS)
+        ]
+        return {form: statistics.median(times[form] for times in rounds) * 1e6 for form in forms}
+
+
+def _scratch_bytes(call: Call) -> int:
+    """The most GPU memory that a call holds beyond its inputs and results."""
+    torch.cuda.reset_peak_memory_stats()
+    results = call()
+    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del results
+    return scratch

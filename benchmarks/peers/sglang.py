@@ -1,0 +1,121 @@
+"""SGLang's kernels. Where it has no fused kernel, two of them run in turn, as they do in its models."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.calls import with_new_buffers
+from benchmarks.cases import Case
+from benchmarks.peers.sglang_import import kernel_module
+from benchmarks.timing import Call
+from benchmarks.works import E4M3, Arguments
+
+Quantized = tuple[Tensor, Tensor]
+
+
+def _entry(module: str, function: str, tensors: int = 1) -> Callable[..., Any]:
+    """A function that needs only the operator's leading arguments."""
+    return lambda *arguments: getattr(kernel_module(module), function)(*arguments[:tensors])
+
+
+def _quantization(name: str) -> Any:
+    return kernel_module(f"ops.quantization.{name}")
+
+
+def _fp8_buffers(x: Tensor, width: int, groups: int) -> Quantized:
+    return x.new_empty((len(x), width), dtype=E4M3), x.new_empty((len(x), groups), dtype=torch.float32)
+
+
+def _group_fp8(x: Tensor, q: Tensor, scale: Tensor, *_: Any, **options: Any) -> Quantized:
+    _quantization("per_token_group_quant").per_token_group_quant(x, q, scale, 128, **options)
+    return q, scale
+
+
+def _silu_mul_group_fp8(x: Tensor, *_: Any) -> Quantized:
+    width = x.shape[1] // 2
+    return _group_fp8(
+        x, *_fp8_buffers(x, width, width // 128), fuse_silu_and_mul=True, silu_and_mul_mode="dense"
+    )
+
+
+def _per_token_fp8(x: Tensor, *_: Any) -> Quantized:
+    results = _fp8_buffers(x, x.shape[1], 1)
+    _quantization("per_token_quant_fp8").per_token_quant_fp8(x, *results)
+    return results
+
+
+def _static_fp8(x: Tensor, scale: Tensor, *_: Any, is_static: bool = True) -> Quantized:
+    q = torch.empty_like(x, dtype=E4M3)
+    _quantization("per_tensor_quant_fp8").per_tensor_quant_fp8(x, q, scale, is_static)
+    return q, scale
+
+
+def _per_tensor_fp8(x: Tensor, *_: Any) -> Quantized:
+    # The kernel finds the scale with an atomic maximum, which must start from zero.
+    return _static_fp8(x, x.new_zeros(1, dtype=torch.float32), is_static=False)
+
+
+def _mxfp4(x: Tensor, *_: Any) -> Quantized:
+    # Launched directly, because the kernel's wrapper imports a ROCm package.
+    rows, width = x.shape
+    groups = width // 32
+    q, scale = (x.new_empty((rows, columns), dtype=torch.uint8) for columns in (width // 2, groups))
+    launch = _quantization("mxfp4_quant_rows")._mxfp4_quant_rows[(-(-rows // 128), groups)]
+    sizes = {"M": rows, "N": width, "scaleN": groups, "scaleM_pad": rows, "scaleN_pad": groups}
+    options = {"BLOCK_SIZE": 128, "MXFP4_QUANT_BLOCK_SIZE": 32, "SCALING_MODE": 0, "SHUFFLE": False}
+    launch(x, q, scale, *x.stride(), *q.stride(), *scale.stride(), **sizes, **options)
+    return q, scale
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    output = torch.empty_like(x)
+    kernel_module("ops.layernorm.norm").rmsnorm(x, weight, output, eps)
+    return output
+
+
+def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, *_: Any) -> Tensor:
+    # It has only an in-place form, so its results overwrite the inputs.
+    kernel_module("ops.layernorm.norm").fused_add_rmsnorm(x, residual, weight, eps)
+    return x
+
+
+def _add_rms_norm_group_fp8(x: Tensor, *others: Any) -> Quantized:
+    return _group_fp8(_add_rms_norm(x, *others), *_fp8_buffers(x, x.shape[1], x.shape[1] // 128))
+
+
+_ACTIVATIONS = {
+    name: _entry("ops.activation.activation", name)
+    for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "relu2")
+}
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    **_ACTIVATIONS,
+    "group FP8": functools.partial(with_new_buffers, _group_fp8),
+    "group FP8, column_tma": functools.partial(with_new_buffers, _group_fp8),
+    "residual_gate_add": _entry("kda_kernels.residual_gate_add_jit", "residual_gate_add_cuda", 3),
+    "MXFP4": _mxfp4,
+    "MXFP8": _entry("ops.quantization.mxfp8_swizzled_triton", "mxfp8_quantize_swizzled"),
+    "static FP8": _static_fp8,
+    "per-token FP8": _per_token_fp8,
+    "per-token INT8": _entry("ops.quantization.int8_kernel", "per_token_quant_int8"),
+    "per-tensor FP8": _per_tensor_fp8,
+    "rms_norm": _rms_norm,
+    "add_rms_norm": _add_rms_norm,
+    "SiLU-mul + group FP8": _silu_mul_group_fp8,
+    "SiLU-mul + per-token FP8": lambda *arguments: _per_token_fp8(_ACTIVATIONS["silu_and_mul"](*arguments)),
+    "add-norm + group FP8": _add_rms_norm_group_fp8,
+    "add-norm + per-token FP8": lambda *arguments: _per_token_fp8(_add_rms_norm(*arguments)),
+}
+
+
+def supports(case: Case) -> bool:
+    return case.suite != "cpu" and case.name in KERNELS
+
+
+def bind(case: Case, arguments: Arguments) -> Call:
+    return functools.partial(KERNELS[case.name], *arguments)

@@ -1,0 +1,72 @@
+"""The example programs, run as a user would run them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from examples import demo, fp8_mlp
+
+EXAMPLES = Path(demo.__file__).parent
+
+
+def run(script, *options):
+    command = [sys.executable, EXAMPLES / script, *map(str, options)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_demo_sample_is_small():
+    assert demo.SAMPLE.stat().st_size <= 1_000_000
+
+
+def test_demo_steps_are_as_accurate_as_eager_torch(device):
+    for step in demo.make_steps(130, device):
+        ours, eager = (demo.relative_error(call(), step.exact) for call in (step.ours, step.eager))
+        assert 0 < ours < min(0.03, 1.01 * eager), step.name
+
+
+def test_demo_prints_a_line_for_each_step(device):
+    finished = run("demo.py", "--rows", 16, "--device", device)
+    assert finished.returncode == 0, finished.stderr
+    assert sum(line.endswith("x") and "%" in line for line in finished.stdout.splitlines()) == 4
+
+
+# 768 and 640 have 6 and 5 tile columns, so their scales need padding.
+@pytest.mark.parametrize(("hidden", "intermediate"), [(512, 1024), (768, 640)])
+@pytest.mark.parametrize("tokens", [1, 5, 16, 256])
+def test_fp8_mlp_matches_float32(tokens, hidden, intermediate, device):
+    torch.manual_seed(0)
+    assert fp8_mlp.error_against_float32(tokens, hidden, intermediate, device) < fp8_mlp.ERROR_BOUND
+
+
+@pytest.mark.cuda
+def test_fp8_mlp_matches_float32_at_llama_size():
+    torch.manual_seed(0)
+    assert (
+        fp8_mlp.error_against_float32(256, fp8_mlp.HIDDEN, fp8_mlp.INTERMEDIATE, "cuda") < fp8_mlp.ERROR_BOUND
+    )
+
+
+def test_perplexity_names_a_missing_text(tmp_path):
+    finished = run("perplexity.py", "--text", tmp_path / "absent.txt")
+    assert finished.returncode == 1 and "absent.txt" in finished.stderr and "Traceback" not in finished.stderr
+
+
+@pytest.mark.interop
+def test_perplexity_rises_as_the_format_shrinks():
+    finished = run("perplexity.py", "--tokens", 128, "--formats", "unquantized", "fp8", "nvfp4")
+    assert finished.returncode == 0, finished.stderr
+    rows = [line.strip("|").split("|") for line in finished.stdout.splitlines() if line.startswith("| `")]
+    (plain, fp8, nvfp4), _, bits = zip(*(map(float, row[1:]) for row in rows), strict=True)
+    assert fp8 == pytest.approx(plain, rel=0.1) and fp8 < nvfp4 < 3 * plain
+    assert bits == pytest.approx((16, 8.27, 4.5), abs=0.01)
+
+
+@pytest.mark.interop
+def test_capture_reproduces_the_kept_sample(tmp_path):
+    finished = run("capture_sample.py", tmp_path / "sample.pt")
+    assert finished.returncode == 0, finished.stderr
+    captured, kept = torch.load(tmp_path / "sample.pt"), torch.load(demo.SAMPLE)
+    torch.testing.assert_close(captured, kept, rtol=1e-2, atol=1e-2)
