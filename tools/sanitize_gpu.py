@@ -25,7 +25,7 @@ TOOLS = {
 
 def start(tool: str, log: Path, pytest_arguments: list[str]) -> subprocess.Popen[bytes]:
     sanitizer = ["compute-sanitizer", "--tool", tool, *TOOLS[tool], "--target-processes", "all"]
-    sanitizer += ["--error-exitcode", "1", "--report-api-errors", "no", "--print-limit", "20"]
+    sanitizer += ["--error-exitcode", "1", "--report-api-errors", "no", "--require-cuda-init", "no"]
     pytest = [
         sys.executable,
         "-m",
