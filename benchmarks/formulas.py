@@ -23,17 +23,14 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _encode_e2m1(x: Tensor) -> Tensor:
     size = x.abs()
-    # Ties go to the even code, so the boundaries are strict and inclusive in turn.
-    steps = (size >= 0.75, size > 1.25, size >= 1.75, size > 2.5, size >= 3.5, size > 5)
-    code = (x < 0).to(torch.uint8) * 8 + (size > 0.25).to(torch.uint8)
-    for step in steps:
-        code = code + step.to(torch.uint8)
-    return code[..., 0::2] | (code[..., 1::2] << 4)
+    # The codes are evenly spaced below 2, from 2 to 4, and above 4.
+    steps = torch.where(size < 2, size * 2, torch.where(size < 4, size + 2, size / 2 + 4))
+    code = steps.round().clamp(max=7) + torch.where(x < 0, 8.0, 0.0)
+    return (code[..., 0::2] + 16 * code[..., 1::2]).to(torch.uint8)
 
 
 def _decode_e2m1(q: Tensor) -> Tensor:
-    shifts = torch.arange(0, 8, 4, dtype=torch.int32, device=q.device)
-    code = (q.int().unsqueeze(-1) >> shifts).flatten(-2)
+    code = torch.stack([q & 15, q >> 4], -1).flatten(-2).int()
     step = (code & 7).float()
     size = torch.where(step < 4, step * 0.5, torch.where(step < 7, step - 2, 6.0))
     return torch.where(code & 8 != 0, -size, size)

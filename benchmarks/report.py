@@ -144,10 +144,9 @@ def _growth(gpu: Results) -> str:
 
 
 def _cpu(cpu: Results) -> str:
-    rows = [
-        (r.name, r.width, _time(r, unit=1e3), _time(r, r.best_peer, 1e3), _lead(r)) for r in cpu.suite("cpu")
-    ]
-    return _table(("Work", "Width", "quantops", "`torch.compile`", "`torch.compile` / time"), rows)
+    columns = (OURS, "torch.compile", "torchao")
+    rows = [(r.name, r.width, *(_time(r, who, 1e3) for who in columns), _lead(r)) for r in cpu.suite("cpu")]
+    return _table(("Work", "Width", *columns, "Best peer / time"), rows)
 
 
 def _failures(gpu: Results, cpu: Results) -> str:

@@ -39,7 +39,8 @@ def _quantizers() -> dict[str, Callable[..., Any]]:
 
 
 def supports(case: Case) -> bool:
-    return case.suite != "cpu" and case.name in ("MXFP4", "MXFP8", "NVFP4")
+    # Inductor cannot compile its MX code for CPU.
+    return case.name in (("NVFP4",) if case.suite == "cpu" else ("MXFP4", "MXFP8", "NVFP4"))
 
 
 def bind(case: Case, arguments: Arguments) -> Call:
