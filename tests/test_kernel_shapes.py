@@ -1,0 +1,45 @@
+"""A few hundred small calls that reach every kernel shape, producer and sink: the sanitizers' workload.
+
+Tensors are allocated at their exact size, without guard bytes, so that a tool sees any access past them.
+"""
+
+import pytest
+import torch
+
+from tests.support.catalog import FIRST_SAMPLES, SAMPLES, samples_of
+from tests.support.convert import as_bits
+
+pytestmark = pytest.mark.sanitize
+
+WHOLE_ROW = [
+    sample for sample in SAMPLES if "norm" in sample.operator or sample.label in ("rows", "int8_whole_row")
+]
+SHARED = [sample for sample in SAMPLES if sample.shares_scales]
+
+
+def misaligned(tensor):
+    """A copy that starts one element into its allocation and ends with it."""
+    bits = as_bits(tensor)
+    return bits.new_empty(bits.numel() + 1)[1:].view(bits.shape).copy_(bits).view(tensor.dtype)
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+def test_aligned_and_ragged(device, sample):
+    sample.call(device, torch.bfloat16, 5, 256).check()
+    sample.call(device, torch.float32, 3, 96 if sample.operator == "fp4_quantize" else 138).check()
+
+
+@pytest.mark.parametrize("sample", FIRST_SAMPLES, ids=str)
+def test_misaligned(device, sample):
+    sample.call(device, torch.float16, 3, 160).map_tensors(misaligned).check()
+
+
+@pytest.mark.parametrize("sample", WHOLE_ROW + samples_of("calculate_nvfp4_global_scale")[:1], ids=str)
+def test_rows_wider_than_a_warp_and_than_a_block_holds(device, sample):
+    for width in (2880, 18432, 70002):
+        sample.call(device, torch.bfloat16, 2, width).check()
+
+
+@pytest.mark.parametrize("sample", SHARED, ids=str)
+def test_reductions_over_several_blocks(device, sample):
+    sample.call(device, torch.bfloat16, 300, 520).check()
