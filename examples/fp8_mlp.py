@@ -14,7 +14,7 @@ from torch import Tensor
 import quantops
 
 HIDDEN, INTERMEDIATE, EPS = 4096, 14336, 1e-5
-# Rounding to E4M3 adds 2.7% of noise to a tensor, and four tensors are rounded on the way.
+# Rounding to E4M3 adds about 2.6% of noise to each side of the gate, up and down products: 6.4% in all.
 ERROR_BOUND = 0.08
 
 
