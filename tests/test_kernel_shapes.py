@@ -6,6 +6,8 @@ Tensors are allocated at their exact size, without guard bytes, so that a tool s
 import pytest
 import torch
 
+from tests.support import data
+from tests.support.calls import check
 from tests.support.catalog import FIRST_SAMPLES, SAMPLES, samples_of
 from tests.support.convert import as_bits
 
@@ -43,3 +45,30 @@ def test_rows_wider_than_a_warp_and_than_a_block_holds(device, sample):
 @pytest.mark.parametrize("sample", SHARED, ids=str)
 def test_reductions_over_several_blocks(device, sample):
     sample.call(device, torch.bfloat16, 300, 520).check()
+
+
+@pytest.mark.parametrize("shape", [(20, 300), (600, 136), (1100, 40)], ids=str)
+def test_scales_down_short_and_tall_columns(device, shape):
+    x = data.noise(shape, torch.bfloat16, device)
+    check("dynamic_quantize_symmetric", x, [0])
+    check("dynamic_quantize_asymmetric", x.float(), [0])
+    check("dynamic_quantize_mxfp4", x, 32)
+    check("dynamic_quantize_mxfp4", x, 7)
+
+
+@pytest.mark.parametrize("tile", [(3, 5), (128, 1), (64, 64), (256, 256)], ids=str)
+def test_tiles(device, tile):
+    x = data.noise((260, 300), torch.float16, device)
+    check("dequantize_tiles", *check("quantize_tiles", x, *tile), *tile)
+
+
+@pytest.mark.parametrize(("width", "group_size"), [(100, 7), (2880, 1024), (70002, 33000)])
+def test_odd_large_and_very_large_groups(device, width, group_size):
+    x, counts = data.noise((2, 2, 2 * width), torch.bfloat16, device), torch.tensor([1, 0], device=device)
+    row = x[0, :, :width].contiguous()
+    check("dequantize_groups", *check("quantize_groups", row, "int8", group_size), "int8", group_size)
+    check("dequantize_groups", *check("dynamic_quantize_mxfp4", row, group_size, True), "mxfp4", group_size)
+    check("act_and_mul_quantize", x, "silu", "fp8", group_size, row_counts=counts)
+    check("rms_norm_quantize", row, row[0], 1e-6, "fp8", group_size)
+    check("calculate_nvfp4_global_scale", x, counts)
+    check("dynamic_quantize_asymmetric", x, [])

@@ -74,6 +74,15 @@ def test_large_inputs(device, dims, operator, code):
         check(operator, data.noise(shape, dtype, device), dims, out_dtype=code)
 
 
+@each_kind
+def test_columns_of_every_height(device, operator, code):
+    for rows in (2, 33, 256, 512, 513, 1100):
+        for shape in ((rows, 40), (2, rows, 264)):
+            call(
+                operator, data.spiked(shape, torch.float16, device, share=1e-5), [-2], out_dtype=code
+            ).check_out()
+
+
 @both_operators
 def test_large_input_over_scattered_axes(device, operator, code):
     x = data.noise((9, 130, 17, 104), torch.bfloat16, device)

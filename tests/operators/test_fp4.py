@@ -94,7 +94,7 @@ def test_global_scale_widths(device, dtype):
 @pytest.mark.parametrize("count_dtype", [torch.int32, torch.int64], ids=str)
 def test_rows_past_the_token_count_are_not_read(device, count_dtype):
     counts = torch.tensor([0, 2, 5, 6, -3, torch.iinfo(count_dtype).max], dtype=count_dtype, device=device)
-    for width in (7, 256, 7168):
+    for width in (7, 256, 7168, 40001):
         x = data.noise((6, 5, width), torch.bfloat16, device)
         x[0], x[1, 2:], x[4] = (float("nan"),) * 3
         (scale,) = call("calculate_nvfp4_global_scale", x, counts).check_out()

@@ -8,6 +8,7 @@ from tests.oracle.groups import FORMATS
 from tests.support import data
 from tests.support.asserts import assert_same_results
 from tests.support.calls import call, signature
+from tests.support.convert import as_bits
 from tests.support.formats import (
     ACTIVATIONS,
     ANY_GROUP_FORMATS,
@@ -148,3 +149,31 @@ def test_sum_may_overwrite_the_residual(device, dtype):
             residual = fused.arguments["residual"].clone()
             fused.replace(residual=residual).run_out((q, scale, residual))
             fused.verify((q, scale, residual))
+
+
+@pytest.mark.parametrize("width", [2880, 40000])
+def test_skipped_rows_with_large_groups(device, width):
+    base = fusion("act_and_mul:silu", (3, 2, width), torch.bfloat16, device, share=0)
+    for group_size in (1024, 33000, -1):
+        for options in layouts_of("fp8"):
+            fused = base.replace(
+                group_size=group_size, row_counts=torch.tensor([1, 0, 2], device=device), **options
+            )
+            fused.check()
+            fused.check_out()
+
+
+def test_millions_of_elements_with_skipped_rows(device):
+    # Past 2^24 outputs, the GPU's threads take several chunks each when rows may be skipped.
+    x = data.noise((1, 515, 2 * 4104), torch.bfloat16, device).repeat(8, 1, 1)
+    counts = [0, 515, 1, 64, 0, 333, 7, 514]
+    for operator, *options in (
+        ("act_and_mul",),
+        ("act_and_mul_quantize", "fp8"),
+        ("act_and_mul_quantize", "nvfp4"),
+    ):
+        masked = call(operator, x, "silu", *options, row_counts=torch.tensor(counts, device=device)).run()
+        for result, whole in zip(masked, call(operator, x[0], "silu", *options).run(), strict=True):
+            for expert, count in zip(as_bits(result), counts, strict=True):
+                assert torch.equal(expert[:count], as_bits(whole)[:count]), f"{operator} {options}"
+                assert not expert[count:].any(), f"{operator} {options}"

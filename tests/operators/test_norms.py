@@ -87,6 +87,7 @@ def test_in_place(device, dtype):
         x, residual, weight = operands((3, width), dtype, device)
         for norm, written in (
             (call("add_rms_norm", x, residual, weight, 1e-6), ("x", "residual")),
+            (call("add_rms_norm", x, residual, weight, 1e-6), ("residual", "x")),
             (call("rms_norm", x, weight, 1e-6), ("x",)),
         ):
             copy = norm.map_tensors(torch.clone)

@@ -170,6 +170,16 @@ def test_quantizers_accept_inputs_that_require_grad(device, sample):
     assert not any(result.requires_grad for result in (*needy.check(), *needy.check_out()))
 
 
+@pytest.mark.parametrize("sample", samples_of(*DIFFERENTIABLE, "dequantize", "dequantize_groups"), ids=str)
+def test_a_buffer_with_a_history_is_not_overwritten(device, sample):
+    call = sample.call(device)
+    output, *others = call.run()
+    buffer = 2 * torch.ones_like(output, requires_grad=True)
+    with pytest.raises(RuntimeError, match=f"(?s)quantops::{call.operator}.*grad"):
+        call.run_out([buffer, *others])
+    assert (buffer == 2).all()
+
+
 @pytest.mark.parametrize("sample", SAMPLES, ids=str)
 def test_writing_a_buffer_tells_autograd_and_inference_mode_works(device, sample):
     call = sample.call(device)

@@ -105,7 +105,8 @@ def test_aligned_row_strides_need_no_copy(device):
             while event.cpu_parent is not None:
                 event = event.cpu_parent
             copiers.add(event.name)
-    assert not copiers
+    # Reduced axes that lie apart are gathered first, whatever their strides.
+    assert copiers <= {"dynamic_quantize_asymmetric-axes"}
 
 
 @pytest.mark.parametrize("sample", samples_of(*ELEMENTWISE, *NORMS), ids=str)
