@@ -54,7 +54,7 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     missing = {
         "cuda": "cuda" not in _devices(config),
-        "hopper": not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9,
+        "hopper": "cuda" not in _devices(config) or torch.cuda.get_device_capability()[0] != 9,
         "nvcc": shutil.which("nvcc") is None,
         "huge": "huge" not in config.getoption("markexpr"),
     }

@@ -5,10 +5,12 @@ import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
+import quantops
 from tests.oracle.layouts import round_up
 from tests.support.asserts import assert_same_results
 from tests.support.catalog import SAMPLES
@@ -76,14 +78,13 @@ def capture_every_first_call():
 
 @pytest.mark.cuda
 def test_the_first_call_of_a_process_can_be_captured():
-    # The installed package is imported before the checkout goes on the path.
+    # The package under test is imported before the checkout, with its source folder, goes on the path.
     script = (
-        f"import sys, quantops; sys.path.append({str(TESTS.parent)!r}); "
+        f"import sys; sys.path.insert(0, {str(Path(quantops.__file__).parents[1])!r}); import quantops; "
+        f"sys.path[0] = {str(TESTS.parent)!r}; "
         "from tests.rules.test_concurrency import capture_every_first_call; capture_every_first_call()"
     )
-    finished = subprocess.run(
-        [sys.executable, "-c", script], cwd=TESTS / "native", capture_output=True, text=True, check=False
-    )
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert finished.returncode == 0, finished.stderr
 
 
