@@ -2,20 +2,17 @@
 
 import contextlib
 import ctypes
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 
-import quantops
 from tests.oracle.layouts import round_up
 from tests.support.asserts import assert_same_results
 from tests.support.catalog import SAMPLES
 from tests.support.convert import as_bits, to_numpy
-from tests.support.nvcc import TESTS, compile_native
+from tests.support.nvcc import compile_native
+from tests.support.process import run_in_new_process
 
 
 def refill(call, source):
@@ -78,14 +75,7 @@ def capture_every_first_call():
 
 @pytest.mark.cuda
 def test_the_first_call_of_a_process_can_be_captured():
-    # The package under test is imported before the checkout, with its source folder, goes on the path.
-    script = (
-        f"import sys; sys.path.insert(0, {str(Path(quantops.__file__).parents[1])!r}); import quantops; "
-        f"sys.path[0] = {str(TESTS.parent)!r}; "
-        "from tests.rules.test_concurrency import capture_every_first_call; capture_every_first_call()"
-    )
-    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-    assert finished.returncode == 0, finished.stderr
+    run_in_new_process(capture_every_first_call)
 
 
 def in_one_arena(call):
