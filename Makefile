@@ -13,7 +13,8 @@ ARGS ?=
 BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto
 CXX_FILES = $(shell find csrc include examples tests benchmarks -regex '.*\.\(h\|cpp\|cuh?\)')
-export PATH := $(BIN):$(PATH)
+# An environment that borrows $(PYTHON)'s torch sees its other packages too, and needs their programs.
+export PATH := $(BIN):$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$(PATH)
 
 # Kernels that nothing here can run take minutes to compile, so they are left out unless asked for.
 CUDA := $(or $(QUANTOPS_CUDA),$(if $(TORCH_CUDA_ARCH_LIST)$(shell nvidia-smi -L 2>/dev/null | grep ^GPU),AUTO,OFF))
@@ -54,15 +55,15 @@ benchmark: install $(VENV)/test.installed ## Time the operators beside their pee
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/lint.installed $(VENV)/test.installed ## Check style and types
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
-	$(BIN)/mypy
-	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	ruff check
+	ruff format --check
+	mypy
+	@clang-format --dry-run --Werror $(CXX_FILES)
 
 format: $(VENV)/lint.installed ## Reformat the Python and C++ sources
-	$(BIN)/ruff check --select I --fix
-	$(BIN)/ruff format
-	@$(BIN)/clang-format -i $(CXX_FILES)
+	ruff check --select I --fix
+	ruff format
+	@clang-format -i $(CXX_FILES)
 
 wheel: $(VENV)/release.installed ## Build the release wheels and the sdist into dist/
 	$(BIN)/python -m tools.release $(ARGS)

@@ -12,7 +12,10 @@ foreach(torch_dir IN LISTS QUANTOPS_TORCH_DIRS)
 
   add_library(${binding} SHARED ${binding_sources})
   target_include_directories(${binding} SYSTEM PRIVATE ${torch_dir}/include ${torch_dir}/include/torch/csrc/api/include)
-  target_precompile_headers(${binding} PRIVATE <ATen/core/Tensor.h> <torch/library.h>)
+  # g++ 12 raises this one falsely inside c10::SmallVector.
+  target_compile_options(${binding} PRIVATE -Wno-maybe-uninitialized)
+  # One translation unit, because nearly all the time goes into torch's headers.
+  set_target_properties(${binding} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_link_libraries(${binding} PRIVATE quantops_kernels ${torch_dir}/lib/libc10.so ${torch_dir}/lib/libtorch_cpu.so)
   target_link_options(${binding} PRIVATE LINKER:--no-undefined)
   set_target_properties(${binding} PROPERTIES INSTALL_RPATH "$ORIGIN")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from quantops._aot_inductor import protect_dtype_arguments
 from quantops._checkout import use_installed_copy
 
 _LIB = Path(__file__).resolve().parent / "lib"
@@ -51,3 +52,4 @@ def load() -> None:
             "A nightly or custom torch needs its own build: run `pip install --force-reinstall --no-deps .` "
             "in the quantops source folder."
         ) from error
+    protect_dtype_arguments()

@@ -1,0 +1,148 @@
+"""Where a call can be cut into independent calls, judged from shapes and options alone.
+
+A cut runs across one dimension of the first argument. Every other tensor is either cut at the matching
+places or needed whole.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+# One value for each row. `quantops.distributed` gives these the shape [..., 1].
+PER_ROW = ("expert_ids", "global_scale", "globalScale")
+# For each batch entry, how many of its rows to read.
+ROW_COUNTS = ("row_counts", "tokensPerBatch")
+
+_GROUP_SIZES = {"fp8": 128, "int8": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
+_SWIZZLE_ROWS, _SWIZZLE_COLUMNS = 128, 4
+
+
+def shard_edges(size: int, ways: Sequence[int]) -> list[int]:
+    """Where DTensor cuts `size` elements into `ways[0]` parts, each of those into `ways[1]`, and so on."""
+    edges = [0, size]
+    for count in ways:
+        parts = [(start, end, -(-(end - start) // count)) for start, end in pairwise(edges)]
+        edges = [min(start + index * step, end) for start, end, step in parts for index in range(count)] + [
+            size
+        ]
+    return edges
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """The dimension of another tensor that runs along the dimension being cut."""
+
+    dim: int
+    ratio: Fraction = Fraction(1)  # its elements for each one of the first argument's
+    block: int = 1  # it can only be cut at multiples of this
+
+
+class _CannotCut(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Call:
+    operator: str
+    values: dict[str, Any]  # arguments in schema order, then results; tensors have their global shapes
+    results: tuple[str, ...]
+
+    def cut(self, dim: int, ways: Sequence[int]) -> dict[str, int] | None:
+        """The dimension to shard for each tensor that is not needed whole, or None if no cut is right."""
+        size = self._x.shape[dim]
+        if size <= 1 or (dim == self._x.ndim - 1 and self._mixes_columns):
+            return None
+        tensors = {name: value for name, value in self.values.items() if isinstance(value, torch.Tensor)}
+        try:
+            axes = {name: axis for name, tensor in tensors.items() if (axis := self._axis(name, tensor, dim))}
+        except _CannotCut:
+            return None
+        edges = shard_edges(size, ways)
+        for name, axis in axes.items():
+            length = tensors[name].shape[axis.dim]
+            for edge, actual in zip(edges, shard_edges(length, ways), strict=True):
+                fits = (
+                    actual == length
+                    if edge == size
+                    else actual == edge * axis.ratio and actual % axis.block == 0
+                )
+                if not fits:
+                    return None
+        return {name: axis.dim for name, axis in axes.items()}
+
+    @property
+    def _x(self) -> torch.Tensor:
+        return next(iter(self.values.values()))
+
+    @property
+    def _mixes_columns(self) -> bool:
+        gate_in_first_half = "_and_mul" in self.operator and self.values.get("activation") != "swiglu_oai"
+        return gate_in_first_half or "rms_norm" in self.operator
+
+    @property
+    def _codes_per_byte(self) -> int:
+        return 2 if "fp4" in self.values.get("format", self.operator) else 1
+
+    @property
+    def _values_per_column(self) -> Fraction:
+        """How many values are quantized or returned for each column of the first argument."""
+        if self.operator == "dequantize_groups":
+            return Fraction(self._codes_per_byte)
+        return Fraction(1, 2 if "_and_mul" in self.operator else 1)
+
+    @property
+    def _group_size(self) -> int | None:
+        """None if the scale broadcasts instead."""
+        for name in ("group_size", "sfVecSize", "tile_cols"):
+            if size := self.values.get(name):
+                return size if size > 0 else max(1, int(self._x.shape[-1] * self._values_per_column))
+        return _GROUP_SIZES.get(self.values.get("format", ""))
+
+    def _axis(self, name: str, tensor: torch.Tensor, dim: int) -> _Axis | None:
+        """None if the tensor is needed whole."""
+        x = self._x
+        if tensor is x:
+            return _Axis(dim)
+        if name in ROW_COUNTS:
+            return _Axis(0) if x.ndim == 3 and dim == 0 else None
+        if name in PER_ROW and tensor.shape != (*x.shape[:-1], 1):
+            return None
+        if name in ("scale", "output_s") and (group_size := self._group_size):
+            return self._scale_axis(name, tensor, dim, group_size)
+
+        own_dim = dim - x.ndim + tensor.ndim
+        if name not in self.results:
+            return _Axis(own_dim) if own_dim >= 0 and tensor.shape[own_dim] != 1 else None
+        if own_dim < 0:
+            raise _CannotCut
+        if dim < x.ndim - 1:
+            return _Axis(own_dim)
+        return _Axis(own_dim, self._values_per_column / (self._codes_per_byte if name == "q" else 1))
+
+    def _scale_axis(self, name: str, scale: torch.Tensor, dim: int, group_size: int) -> _Axis | None:
+        x = self._x
+        groups_per_column = self._values_per_column / group_size
+        groups = math.ceil(x.shape[-1] * groups_per_column)
+        swizzled = self.values.get("layout") == "swizzled" or self.values.get("isSfSwizzledLayout", False)
+
+        if swizzled or (scale.ndim == 1 and len(scale) != groups):
+            # A flat tensor can only be cut across the outermost rows, and a swizzled one between its tiles.
+            if dim == x.ndim - 1 or math.prod(x.shape[:dim]) != 1:
+                raise _CannotCut
+            row_bytes = -(-groups // _SWIZZLE_COLUMNS) * _SWIZZLE_COLUMNS if swizzled else groups
+            ratio = Fraction(math.prod(x.shape[dim + 1 : -1]) * row_bytes)
+            return _Axis(0, ratio, max(1, _SWIZZLE_ROWS * row_bytes) if swizzled else 1)
+
+        own_dim = dim - x.ndim + scale.ndim
+        if own_dim < 0:  # all rows share the scales
+            if name in self.results:
+                raise _CannotCut
+            return None
+        if dim == x.ndim - 1:
+            return _Axis(own_dim, groups_per_column / (4 if scale.dtype == torch.int32 else 1))
+        return _Axis(own_dim, Fraction(1, self.values.get("tile_rows", 1) if dim == x.ndim - 2 else 1))

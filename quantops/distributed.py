@@ -1,0 +1,170 @@
+"""Importing this module lets every operator, and its `.out` form, take DTensors.
+
+A call keeps the sharding of its first argument wherever the shards can be worked on independently, and
+gathers that argument along the other mesh dimensions. The result has the unsharded call's bytes either
+way. A plain tensor among the inputs counts as replicated.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.utils._python_dispatch import _disable_current_modes
+
+from quantops._registry import overloads
+from quantops._sharding import PER_ROW, ROW_COUNTS, Call, shard_edges
+
+__all__: list[str] = []
+
+_Operator = torch._ops.OpOverload
+
+
+def _bind(operator: _Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    parameters = operator._schema.arguments
+    given = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | kwargs
+    return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
+
+
+def _written(operator: _Operator) -> tuple[str, ...]:
+    return tuple(parameter.name for parameter in operator._schema.arguments if parameter.is_write)
+
+
+def _as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _describe(operator: _Operator, arguments: dict[str, Any]) -> Call:
+    """Runs the Meta kernel on the global shapes, so misuse raises on every rank, before any collective."""
+    with _disable_current_modes():
+        values = {
+            name: torch.empty(value.shape, dtype=value.dtype, device="meta")
+            if torch.is_tensor(value)
+            else value
+            for name, value in arguments.items()
+        }
+        returned = operator(**values)
+    results = _written(operator) or _written(operator.overloadpacket.out)
+    if returned is not None:
+        values |= zip(results, _as_tuple(returned), strict=True)
+    return Call(operator.overloadpacket.__name__, values, results)
+
+
+def _from_local(
+    local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], like: torch.Tensor
+) -> DTensor:
+    return DTensor.from_local(local, mesh, placements, shape=like.shape, stride=like.stride())
+
+
+def _shard_of(tensor: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> torch.Tensor:
+    """This rank's part of `tensor` under `placements`: its own memory if it is placed so already."""
+    local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    current = tensor.placements if isinstance(tensor, DTensor) else (Replicate(),) * mesh.ndim
+    if current == tuple(placements):
+        return local
+    # Collectives and padding take no 8-bit floats.
+    carrier = local.view(torch.uint8) if local.dtype.itemsize == 1 and local.dtype != torch.int8 else local
+    moved = _from_local(carrier, mesh, current, tensor).redistribute(placements=placements).to_local()
+    return moved if carrier is local else moved.view(local.dtype)
+
+
+def _give_each_row_its_own(arguments: dict[str, Any], mesh: DeviceMesh) -> None:
+    """Reshapes expert ids and per-row global scales to [..., 1], which shards as the rows do."""
+    leading = next(iter(arguments.values())).shape[:-1]
+    rows = math.prod(leading)
+    for name in PER_ROW:
+        tensor = arguments.get(name)
+        if tensor is None or (name != "expert_ids" and (tensor.numel() != rows or rows == 1)):
+            continue
+        step = arguments["expert_step"] if name == "expert_ids" else 1
+        if step == 1 and tensor.shape == leading:
+            arguments[name] = tensor.unsqueeze(-1)
+        elif step != 1 or tensor.shape != (*leading, 1):
+            whole = _shard_of(tensor, mesh, [Replicate()] * mesh.ndim).flatten()
+            arguments[name] = whole[torch.arange(rows, device=whole.device) // step].view(*leading, 1)
+        if name == "expert_ids":
+            arguments["expert_step"] = 1
+
+
+def _mesh_dims(placements: Sequence[Placement], dim: int) -> list[int]:
+    return [index for index, placement in enumerate(placements) if placement == Shard(dim)]
+
+
+def _place(call: Call, x: torch.Tensor, mesh: DeviceMesh) -> dict[str, list[Placement]]:
+    """The placements that each tensor needs for the local calls to add up to the global one."""
+    placed: dict[str, list[Placement]] = {
+        name: [Replicate()] * mesh.ndim for name, value in call.values.items() if torch.is_tensor(value)
+    }
+    for dim in range(x.ndim):
+        mesh_dims = _mesh_dims(x.placements, dim) if isinstance(x, DTensor) else []
+        cut = call.cut(dim, [mesh.size(index) for index in mesh_dims]) if mesh_dims else None
+        for name, own_dim in (cut or {}).items():
+            for index in mesh_dims:
+                placed[name][index] = Shard(own_dim)
+    return placed
+
+
+def _first_local_row(x: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> int:
+    mesh_dims = _mesh_dims(placements, x.ndim - 2)
+    shard = 0
+    for index in mesh_dims:
+        shard = shard * mesh.size(index) + mesh.get_local_rank(index)
+    return shard_edges(x.shape[-2], [mesh.size(index) for index in mesh_dims])[shard]
+
+
+def _common_mesh(operator: _Operator, arguments: dict[str, Any]) -> DeviceMesh:
+    meshes = {name: value.device_mesh for name, value in arguments.items() if isinstance(value, DTensor)}
+    prefix, mesh = operator._schema.name, next(iter(meshes.values()))
+    for name, other in meshes.items():
+        if other != mesh:
+            raise RuntimeError(f"{prefix}: expected {name} to be on {mesh}, got {other}")
+    for name in _written(operator):
+        if name not in meshes:
+            raise RuntimeError(
+                f"{prefix}: expected {name} to be a DTensor like the other arguments, got a plain tensor"
+            )
+        if any(placement.is_partial() for placement in arguments[name].placements):
+            raise RuntimeError(
+                f"{prefix}: expected {name} to be sharded or replicated, got {arguments[name].placements}"
+            )
+    return mesh
+
+
+@torch.no_grad()
+def _run(_: type, operator: _Operator, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    arguments = _bind(operator, args, kwargs)
+    mesh = _common_mesh(operator, arguments)
+    call = _describe(operator, arguments)
+    if any(arguments.get(name) is not None for name in PER_ROW):
+        _give_each_row_its_own(arguments, mesh)
+        call = _describe(operator, arguments)
+
+    x_name, x = next(iter(arguments.items()))
+    placed = _place(call, x, mesh)
+    local = {
+        name: _shard_of(value, mesh, placed[name]) if name in placed else value
+        for name, value in arguments.items()
+    }
+    for name in ROW_COUNTS:
+        if local.get(name) is not None:
+            local[name] = local[name].clamp(min=0) - _first_local_row(x, mesh, placed[x_name])
+
+    returned = operator(**local)
+    if returned is None:
+        for name in call.results:
+            buffer = arguments[name]
+            if buffer.placements != tuple(placed[name]):
+                result = _from_local(local[name], mesh, placed[name], buffer)
+                buffer.to_local().copy_(_shard_of(result, mesh, buffer.placements))
+        return None
+    results = tuple(
+        _from_local(tensor, mesh, placed[name], call.values[name])
+        for name, tensor in zip(call.results, _as_tuple(returned), strict=True)
+    )
+    return results if len(results) > 1 else results[0]
+
+
+for _overload in overloads():
+    torch.library.register_torch_dispatch(_overload, DTensor, _run)
