@@ -1,0 +1,124 @@
+// Activation functions. Each is x times a factor in [0, 1] whose absolute error is under 2^-20.
+#pragma once
+
+#include "quantops/bits.h"
+#include "quantops/type_list.h"
+
+namespace quantops {
+
+// The host has no fused form, so that every CPU instruction set gives the same bytes.
+QUANTOPS_INLINE float multiply_add(float a, float b, float c) {
+#if defined(__CUDA_ARCH__)
+  return fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// Relative error under 2^-22. Gives 0 in place of subnormal results.
+QUANTOPS_INLINE float approximate_exp2(float x) {
+#if defined(__CUDA_ARCH__)
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased exponent in the sum's low bits
+  x = clamp(x, -127.0f, 128.0f);
+  const float rounded = x + kRounder;
+  const float fraction = x - (rounded - kRounder);
+  float power = 0.00132647296f;  // minimax on [-0.5, 0.5]
+  power = power * fraction + 0.00967151299f;
+  power = power * fraction + 0.0555073358f;
+  power = power * fraction + 0.240222424f;
+  power = power * fraction + 0.693147004f;
+  return (power * fraction + 1.0f) * from_bits(to_bits(rounded) << 23);
+#endif
+}
+
+// x / (1 + 2^exponent)
+QUANTOPS_INLINE float times_logistic(float x, float exponent) {
+  float denominator = 1.0f + approximate_exp2(exponent);
+#if defined(__CUDA_ARCH__)
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(denominator));
+  return x * denominator;
+#else
+  return x / denominator;
+#endif
+}
+
+inline constexpr double kLog2E = 1.4426950408889634;
+
+enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kRelu2, kSwigluOai };
+
+// How a gated activation finds its second operand. The default is the second half of the row.
+struct HalvesGating {
+  static constexpr bool kInterleaved = false;
+  static QUANTOPS_INLINE float factor(float up) { return up; }
+};
+
+struct Silu : HalvesGating {
+  static constexpr Activation kId = Activation::kSilu;
+  static constexpr const char* kName = "silu";
+  static QUANTOPS_INLINE float apply(float x) { return times_logistic(x, x * float(-kLog2E)); }
+};
+
+struct Gelu : HalvesGating {
+  static constexpr Activation kId = Activation::kGelu;
+  static constexpr const char* kName = "gelu";
+
+  // A minimax fit of log2 of the normal distribution's tail, good to 3.3e-7 in the tail itself.
+  // It falls for ever, so large inputs need no clamp.
+  static QUANTOPS_INLINE float apply(float x) {
+    const float magnitude = __builtin_fabsf(x);
+    float exponent = multiply_add(-0.00052044855f, magnitude, 0.00739746401f);
+    exponent = multiply_add(exponent, magnitude, -0.0525611676f);
+    exponent = multiply_add(exponent, magnitude, -0.459254712f);
+    exponent = multiply_add(exponent, magnitude, -1.15109134f);
+    exponent = multiply_add(exponent, magnitude, -1.0f);
+    return multiply_add(-magnitude, approximate_exp2(exponent), x > 0.0f ? x : 0.0f);
+  }
+};
+
+// (1 + tanh z) / 2 is the logistic function of 2z, and the hardware's tanh is too coarse.
+struct GeluTanh : HalvesGating {
+  static constexpr Activation kId = Activation::kGeluTanh;
+  static constexpr const char* kName = "gelu_tanh";
+
+  static QUANTOPS_INLINE float apply(float x) {
+    constexpr double kLinear = -2 * 0.7978845608028654 * kLog2E;
+    return times_logistic(x, x * multiply_add(x * x, float(kLinear * 0.044715), float(kLinear)));
+  }
+};
+
+struct Relu2 {
+  static constexpr Activation kId = Activation::kRelu2;
+  static constexpr const char* kName = "relu2";
+
+  static QUANTOPS_INLINE float apply(float x) {
+    const float positive = at_least(x, 0.0f);
+    return positive * positive;
+  }
+};
+
+// gpt-oss: gates in even columns, `up` in odd ones.
+struct SwigluOai {
+  static constexpr Activation kId = Activation::kSwigluOai;
+  static constexpr const char* kName = "swiglu_oai";
+  static constexpr bool kInterleaved = true;
+  static QUANTOPS_INLINE float apply(float x) { return times_logistic(x, x * float(-1.702 * kLog2E)); }
+  static QUANTOPS_INLINE float factor(float up) { return up + 1.0f; }
+};
+
+using Activations = List<Silu, Gelu, GeluTanh, Relu2>;
+using GatedActivations = List<Silu, Gelu, GeluTanh, SwigluOai>;
+
+QUANTOPS_INLINE void apply_limit(float& gate, float& up, float limit) {
+  gate = at_most(gate, limit);
+  up = clamp(up, -limit, limit);
+}
+
+template <class Function>
+QUANTOPS_INLINE float apply_gated(float gate, float up) {
+  return Function::apply(gate) * Function::factor(up);
+}
+
+}  // namespace quantops

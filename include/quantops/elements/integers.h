@@ -1,0 +1,67 @@
+// Integer elements. Casts round to nearest even and saturate; callers never pass NaN.
+#pragma once
+
+#include "quantops/number_type.h"
+
+namespace quantops {
+
+QUANTOPS_INLINE float round_to_integer(float value) { return __builtin_rintf(value); }
+
+QUANTOPS_INLINE float add_offset(float quotient, float offset) { return round_to_integer(quotient) + offset; }
+
+QUANTOPS_INLINE float zero_if_nan(float value) { return value != value ? 0.0f : value; }
+
+template <bool Signed>
+struct Byte {
+  static constexpr DType kId = Signed ? DType::kInt8 : DType::kUInt8;
+  static constexpr int kBits = 8;
+  static constexpr float kLargest = Signed ? 127.0f : 255.0f;
+  static constexpr float kLowest = Signed ? -128.0f : 0.0f;
+
+  // The last place of 1.5 * 2^23 is 1, so the sum's low bits are the rounded value.
+  static QUANTOPS_INLINE uint32_t encode(float value) {
+    return to_bits(clamp(value, float{kLowest}, float{kLargest}) + 0x1.8p23f) & 0xFF;
+  }
+
+  static QUANTOPS_INLINE float decode(uint32_t code) {
+    constexpr int kSignBit = Signed ? 0x80 : 0;
+    return static_cast<float>((static_cast<int>(code) ^ kSignBit) - kSignBit);
+  }
+
+  static QUANTOPS_INLINE uint32_t pack(const float* values) {
+#if defined(__CUDA_ARCH__)
+    uint32_t word = 0;
+    for (int i = 2; i >= 0; i -= 2) {
+      const int high = __float2int_rn(values[i + 1]), low = __float2int_rn(values[i]);
+      if constexpr (Signed)
+        asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
+      else
+        asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(high), "r"(low));
+    }
+    return word;
+#else
+    return pack_portably<Byte>(values);
+#endif
+  }
+
+  static QUANTOPS_INLINE void unpack(uint32_t word, float* values) { unpack_portably<Byte>(word, values); }
+};
+
+using Int8 = Byte<true>;
+using UInt8 = Byte<false>;
+
+// Only ever read, as an offset.
+struct Int32 {
+  static constexpr DType kId = DType::kInt32;
+  static constexpr int kBits = 32;
+
+  static QUANTOPS_INLINE float decode(uint32_t code) {
+    return static_cast<float>(static_cast<int32_t>(code));
+  }
+  static QUANTOPS_INLINE void unpack(uint32_t word, float* values) { values[0] = decode(word); }
+};
+
+template <class Element>
+inline constexpr bool kIsInteger = Element::kId == DType::kInt8 || Element::kId == DType::kUInt8;
+
+}  // namespace quantops

@@ -1,0 +1,155 @@
+// Where the scale of each group is stored.
+#pragma once
+
+#include "quantops/formats.h"
+#include "quantops/views.h"
+
+namespace quantops {
+
+enum class Packing : uint8_t {
+  kStrided,   // `row`, `column`, `column_tma` and any other strides
+  kWords,     // four one-byte scales to a strided int32
+  kSwizzled,  // 512-byte blocks of 128 rows by 4 groups
+};
+
+inline constexpr int kSwizzleRows = 128;
+inline constexpr int kSwizzleBlockBytes = 512;
+
+// Swizzled, `rows.stride` steps over 128 rows. Unless strided, `group_stride` steps over four groups.
+struct ScaleView {
+  BatchedRows rows;
+  int64_t group_stride = 0;
+  int64_t groups = 0;
+  DType dtype = DType::kF32;
+  Packing packing = Packing::kStrided;
+
+  QUANTOPS_INLINE char* strided_at(int64_t row, int64_t group) const {
+    return rows.at(row) + group * group_stride;
+  }
+
+  QUANTOPS_INLINE char* at(int64_t row, int64_t group) const {
+    if (packing == Packing::kStrided) return strided_at(row, group);
+    const int in_word = static_cast<int>(group) & 3;
+    if (packing == Packing::kWords) return rows.at(row) + (group >> 2) * group_stride + in_word;
+    const int low = static_cast<int>(row);
+    const int in_block = (low & 31) * 16 + (low >> 5 & 3) * 4 + in_word;
+    return rows.data + (row >> 7) * rows.stride + (group >> 2) * kSwizzleBlockBytes + in_block;
+  }
+
+  // The last group of a row also zeroes the spare bytes of its word.
+  QUANTOPS_INLINE void store(char* address, bool is_last, uint32_t stored) const {
+    if (dtype == DType::kF32 || dtype == DType::kInt32) {
+      *reinterpret_cast<uint32_t*>(address) = stored;
+    } else if (dtype == DType::kF16 || dtype == DType::kBF16) {
+      *reinterpret_cast<uint16_t*>(address) = static_cast<uint16_t>(stored);
+    } else {
+      store_byte(address, is_last, stored);
+    }
+  }
+
+  QUANTOPS_INLINE void store_byte(char* address, bool is_last, uint32_t stored) const {
+    *address = static_cast<char>(stored);
+    if (is_last && packing != Packing::kStrided) clear_spare_bytes(address);
+  }
+
+  QUANTOPS_INLINE void clear_spare_bytes(char* last) const {
+    const int spare = static_cast<int>(-groups) & 3;
+    if (spare > 0) last[1] = 0;
+    if (spare > 1) last[2] = 0;
+    if (spare > 2) last[3] = 0;
+  }
+
+  QUANTOPS_INLINE void store(int64_t row, int64_t group, uint32_t stored) const {
+    store(at(row, group), group == groups - 1, stored);
+  }
+
+  // Swizzled padding belongs to no row, so it is written even beside a row that is left alone.
+  QUANTOPS_INLINE void store_skipped(int64_t row, int64_t group, const RowMask& mask) const {
+    if (mask.fills)
+      store(row, group, mask.skipped_scale);
+    else if (packing == Packing::kSwizzled && group == groups - 1)
+      clear_spare_bytes(at(row, group));
+  }
+
+  // What codes are multiplied by. Only NVFP4 has E4M3 scales.
+  QUANTOPS_INLINE float load(int64_t row, int64_t group, float global) const {
+    const char* address = at(row, group);
+    if (dtype == DType::kF32) return *reinterpret_cast<const float*>(address);
+    const uint32_t byte = static_cast<uint8_t>(*address);
+    return dtype == DType::kE8M0 ? E8M0::decode(byte) : Nvfp4Rule::decode(byte, global);
+  }
+};
+
+// The rows that fill up the last 128 of a swizzled layout, as 16-byte pieces of four rows each.
+struct SwizzlePadding {
+  char* blocks = nullptr;
+  int64_t pieces = 0;
+  int used_rows = 0;
+
+  SwizzlePadding() = default;
+
+  SwizzlePadding(const ScaleView& scales, int64_t rows) : used_rows(static_cast<int>(rows % kSwizzleRows)) {
+    if (scales.packing != Packing::kSwizzled || used_rows == 0) return;
+    blocks = scales.rows.data + rows / kSwizzleRows * scales.rows.stride;
+    pieces = scales.rows.stride / 16;
+  }
+
+  QUANTOPS_INLINE void clear(int64_t piece) const {
+    char* start = blocks + 16 * piece;
+    const bool is_aligned = reinterpret_cast<uintptr_t>(start) % 4 == 0;
+    for (int word = 0; word < 4; ++word) {
+      if ((static_cast<int>(piece) & 31) + 32 * word < used_rows) continue;
+      if (is_aligned) {
+        reinterpret_cast<uint32_t*>(start)[word] = 0;
+      } else {
+        for (int byte = 0; byte < 4; ++byte) start[4 * word + byte] = 0;
+      }
+    }
+  }
+};
+
+// Which values share a scale: tiles of `tile_rows` by `tile_cols`, which never cross a batch.
+// A band is one row of tiles; bands are numbered through all batches.
+struct Tiling {
+  int64_t batch_rows = 1;
+  int64_t tile_rows = 1;
+  int64_t tile_cols = 1;
+
+  QUANTOPS_INLINE int64_t bands_per_batch() const { return ceil_div(batch_rows, tile_rows); }
+  QUANTOPS_INLINE int64_t bands(int64_t rows) const { return rows / batch_rows * bands_per_batch(); }
+};
+
+// Maps between rows and bands without dividing.
+class Bands {
+ public:
+  explicit Bands(const Tiling& tiling)
+      : batch_rows_(tiling.batch_rows),
+        tile_rows_(tiling.tile_rows),
+        per_batch_(tiling.bands_per_batch()),
+        by_batch_rows_(batch_rows_),
+        by_tile_rows_(tile_rows_),
+        by_per_batch_(per_batch_) {}
+
+  struct Span {
+    int64_t first_row;
+    int64_t rows;
+  };
+
+  QUANTOPS_INLINE int64_t of_row(int64_t row) const {
+    if (tile_rows_ == 1) return row;
+    const int64_t batch = by_batch_rows_.divide(row);
+    return batch * per_batch_ + by_tile_rows_.divide(row - batch * batch_rows_);
+  }
+
+  QUANTOPS_INLINE Span span(int64_t band) const {
+    const int64_t batch = by_per_batch_.divide(band);
+    const int64_t in_batch = (band - batch * per_batch_) * tile_rows_;
+    return {batch * batch_rows_ + in_batch, at_most(tile_rows_, batch_rows_ - in_batch)};
+  }
+
+ private:
+  int64_t batch_rows_, tile_rows_, per_batch_;
+  Divider64 by_batch_rows_, by_tile_rows_, by_per_batch_;
+};
+
+}  // namespace quantops
