@@ -1,0 +1,19 @@
+// Gradients are right or refused.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+#include <vector>
+
+namespace quantops::binding {
+
+// From an operator's arguments and its results' gradients, the gradient of each leading tensor argument.
+// It is made of ATen operators, so it can be traced and differentiated again.
+using Derivative = std::vector<at::Tensor> (*)(c10::ArrayRef<c10::IValue> arguments,
+                                               at::TensorList gradients);
+
+// Without a derivative, results never require grad.
+torch::CppFunction autograd_kernel(Derivative derivative, uint32_t buffer_mask);
+
+}  // namespace quantops::binding

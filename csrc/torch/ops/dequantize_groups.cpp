@@ -1,0 +1,98 @@
+// The inverse of every group quantizer, in whichever dtypes hold the same bytes.
+#include "torch/checks.h"
+#include "torch/sinks.h"
+
+namespace quantops::binding {
+namespace {
+
+DType checked_element(const Call& call, const FormatTraits& format, ScalarType dtype) {
+  if (format.is_fp4())
+    check_dtype(call, "q", dtype, {at::kByte, at::kFloat4_e2m1fn_x2});
+  else if (format.id == Format::kFp8)
+    check_dtype(call, "q", dtype, {format.code_dtype, at::kFloat8_e5m2, at::kByte});
+  else
+    check_dtype(call, "q", dtype, {format.code_dtype, at::kByte});
+  return dtype == at::kFloat8_e5m2 ? DType::kE5M2 : format.element;
+}
+
+DType checked_scale_type(const Call& call, const FormatTraits& format, Layout layout, ScalarType dtype) {
+  if (format.has_global_scale) {
+    if (layout == Layout::kPackedTma)
+      call.fail("expected a format with E8M0 scales for layout 'packed_tma', got 'nvfp4'");
+    check_dtype(call, "scale", dtype, {format.scale_dtype, at::kByte});
+    return DType::kE4M3;
+  }
+  if (layout == Layout::kPackedTma) {
+    check_dtype(call, "scale, for layout 'packed_tma',", dtype, {at::kInt});
+  } else if (layout == Layout::kSwizzled) {
+    check_dtype(call, "scale, for layout 'swizzled',", dtype, {at::kByte, at::kFloat8_e8m0fnu});
+  } else {
+    check_dtype(call, "scale", dtype, {format.scale_dtype, at::kByte, at::kFloat8_e8m0fnu});
+  }
+  return dtype == at::kFloat ? DType::kF32 : DType::kE8M0;
+}
+
+// True only where it is known, so that a symbolic size is not specialised by the question.
+bool surely_equal(const SymInt& a, const SymInt& b) { return TORCH_STATICALLY_KNOWN_TRUE(a.sym_eq(b)); }
+
+void dequantize_groups(Call& call, const Tensor& q, const Tensor& scale, std::string_view format_name,
+                       std::optional<int64_t> requested_size, std::string_view layout_name,
+                       const Tensor* global_scale, ScalarType out_dtype) {
+  const FormatTraits format = FormatTraits::named(call, format_name);
+  const bool is_mxfp4 = format.id == Format::kMxfp4;
+  const int64_t group_size = is_mxfp4 && requested_size ? checked_size(call, "group_size", *requested_size)
+                                                        : format.checked_group_size(call, requested_size);
+  Layout layout = ScaleLayout::parse(call, layout_name);
+  const DType element = checked_element(call, format, q.scalar_type());
+  const DType scale_type = checked_scale_type(call, format, layout, scale.scalar_type());
+  check_dims(call, "q", q, 1);
+  check_dtype(call, "out_dtype", out_dtype, kFloatTypes);
+  const Shape shape = with_last(q.sym_sizes(), q.sym_size(-1) * (format.is_fp4() ? 2 : 1));
+  check_global_scale(call, format, global_scale, shape);
+
+  Shape scale_shape = grouped(shape, group_size);
+  if (layout == Layout::kRow && scale.dim() > 0) {
+    const SymInt last = scale.sym_size(-1);
+    // With an odd group size, the spare nibble of an odd width can look like one more group.
+    if (is_mxfp4 && group_size % 2 != 0) {
+      const SymInt fewer = ceil_div(shape.back() - 1, group_size);
+      const bool is_flat_fit = scale.dim() == 1 && surely_equal(last, rows_of(shape) * scale_shape.back());
+      if (!is_flat_fit && surely_equal(last, fewer)) scale_shape.back() = fewer;
+    }
+    if (scale.dim() == 1 && shape.size() > 1) {
+      const bool is_shared = is_mxfp4 && surely_equal(last, scale_shape.back());
+      if (is_shared)
+        scale_shape = {last};
+      else
+        layout = Layout::kFlatRow;
+    }
+  }
+  const ScaleLayout scales(call, layout, scale_shape);
+  check_shape(call, "scale", scale, scales.tensor_shape());
+  const StoreSink sink(call, shape, out_dtype, InPlace::kNo);
+  if (!call.start()) return;
+
+  Source source = source_of(call, q);
+  source.producer = Producer::kDequantize;
+  source.dtype = to_dtype(out_dtype);
+  source.cols = shape.back().expect_int();
+  source.element = element;
+  source.tiling.tile_cols = group_size;
+  source.scales = scales.view(call, scale, Access::kRead);
+  source.scales.dtype = scale_type;
+  source.global_scale = as_global_scale(call, global_scale);
+  sink.run(source);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(quantops, library) {
+  define(library, {"dequantize_groups",
+                   "Tensor q, Tensor scale, str format, int? group_size=None, str layout=\"row\", "
+                   "Tensor? global_scale=None, ScalarType out_dtype=" +
+                       schema_default(at::kBFloat16),
+                   {"output"},
+                   boxed(dequantize_groups)});
+}
+
+}  // namespace quantops::binding

@@ -1,0 +1,79 @@
+"""Quantization and activation kernels for inference, compiled ahead of time.
+
+Every operator is both `torch.ops.quantops.NAME` and `quantops.NAME`.
+"""
+
+from quantops._loader import library_path, load
+
+load()
+
+from quantops._formats import dequantize_groups, dequantize_tiles, quantize_groups, quantize_tiles  # noqa: E402
+from quantops._fusions import (  # noqa: E402
+    act,
+    act_and_mul,
+    act_and_mul_quantize,
+    act_quantize,
+    add_rms_norm,
+    add_rms_norm_quantize,
+    rms_norm,
+    rms_norm_quantize,
+)
+from quantops._sglang import (  # noqa: E402
+    SUPPORTED_ACTIVATIONS,
+    SUPPORTED_UNARY_ACTIVATIONS,
+    can_use_residual_gate_add_cuda,
+    diffusion_residual_gate_add,
+    gelu_and_mul,
+    gelu_tanh_and_mul,
+    per_token_group_quant_8bit,
+    relu2,
+    residual_gate_add,
+    residual_gate_add_cuda,
+    run_activation,
+    run_unary_activation,
+    silu_and_mul,
+)
+from quantops._tensor_cast import (  # noqa: E402
+    dequantize,
+    dynamic_quantize_asymmetric,
+    dynamic_quantize_mxfp4,
+    dynamic_quantize_symmetric,
+    quantize,
+)
+from quantops._tensorrt_llm import calculate_nvfp4_global_scale, fp4_quantize  # noqa: E402
+
+__all__ = [
+    "SUPPORTED_ACTIVATIONS",
+    "SUPPORTED_UNARY_ACTIVATIONS",
+    "act",
+    "act_and_mul",
+    "act_and_mul_quantize",
+    "act_quantize",
+    "add_rms_norm",
+    "add_rms_norm_quantize",
+    "calculate_nvfp4_global_scale",
+    "can_use_residual_gate_add_cuda",
+    "dequantize",
+    "dequantize_groups",
+    "dequantize_tiles",
+    "diffusion_residual_gate_add",
+    "dynamic_quantize_asymmetric",
+    "dynamic_quantize_mxfp4",
+    "dynamic_quantize_symmetric",
+    "fp4_quantize",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "library_path",
+    "per_token_group_quant_8bit",
+    "quantize",
+    "quantize_groups",
+    "quantize_tiles",
+    "relu2",
+    "residual_gate_add",
+    "residual_gate_add_cuda",
+    "rms_norm",
+    "rms_norm_quantize",
+    "run_activation",
+    "run_unary_activation",
+    "silu_and_mul",
+]

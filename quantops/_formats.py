@@ -1,0 +1,51 @@
+"""Quantizers for every format and layout, and their inverses."""
+
+import torch
+from torch import Tensor
+
+
+def quantize_groups(
+    x: Tensor,
+    format: str,
+    group_size: int | None = None,
+    layout: str = "row",
+    scale_rule: str | None = None,
+    global_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Quantize groups along the last dimension, and return `(q, scale)`.
+
+    `format` is "fp8", "int8", "mxfp8", "mxfp4" or "nvfp4". For the first two, `group_size` is 128 unless
+    given, and -1 means the whole row. `layout` is "row", "column", "column_tma", "packed_tma" or "swizzled".
+    """
+    return torch.ops.quantops.quantize_groups(x, format, group_size, layout, scale_rule, global_scale)
+
+
+def dequantize_groups(
+    q: Tensor,
+    scale: Tensor,
+    format: str,
+    group_size: int | None = None,
+    layout: str = "row",
+    global_scale: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """Decode the result of any group quantizer: each code times its group's scale."""
+    return torch.ops.quantops.dequantize_groups(q, scale, format, group_size, layout, global_scale, out_dtype)
+
+
+def quantize_tiles(
+    x: Tensor, tile_rows: int = 128, tile_cols: int = 128, scale_rule: str = "exact"
+) -> tuple[Tensor, Tensor]:
+    """Return E4M3 codes, and a float32 scale for each tile of the last two dimensions."""
+    return torch.ops.quantops.quantize_tiles(x, tile_rows, tile_cols, scale_rule)
+
+
+def dequantize_tiles(
+    q: Tensor,
+    scale: Tensor,
+    tile_rows: int = 128,
+    tile_cols: int = 128,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """Decode the result of `quantize_tiles`."""
+    return torch.ops.quantops.dequantize_tiles(q, scale, tile_rows, tile_cols, out_dtype)

@@ -1,0 +1,44 @@
+"""tensor_cast's static and dynamic quantizers."""
+
+import torch
+from torch import Tensor
+
+
+def quantize(
+    x: Tensor, scale: Tensor, offset: Tensor | None = None, out_dtype: torch.dtype = torch.int8
+) -> Tensor:
+    """Return `clamp(round(x / scale) + offset)` as int8 or uint8, or `x / scale` cast to FP8."""
+    return torch.ops.quantops.quantize(x, scale, offset, out_dtype)
+
+
+def dequantize(
+    q: Tensor, scale: Tensor, offset: Tensor | None = None, out_dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Return `(q - offset) * scale`."""
+    return torch.ops.quantops.dequantize(q, scale, offset, out_dtype)
+
+
+def dynamic_quantize_symmetric(
+    x: Tensor, dims: list[int], scale_dtype: torch.dtype = torch.float32, out_dtype: torch.dtype = torch.int8
+) -> tuple[Tensor, Tensor]:
+    """Return `(q, scale)`, with scales from the largest magnitude along `dims` (`[]` means all)."""
+    return torch.ops.quantops.dynamic_quantize_symmetric(x, dims, scale_dtype, out_dtype)
+
+
+def dynamic_quantize_asymmetric(
+    x: Tensor, dims: list[int], scale_dtype: torch.dtype = torch.float32, out_dtype: torch.dtype = torch.int8
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return `(q, scale, offset)`, from the least and largest values along `dims` (`[]` means all)."""
+    return torch.ops.quantops.dynamic_quantize_asymmetric(x, dims, scale_dtype, out_dtype)
+
+
+def dynamic_quantize_mxfp4(
+    x: Tensor, group_size: int, per_row: bool = False, scale_dtype: torch.dtype = torch.float8_e8m0fnu
+) -> tuple[Tensor, Tensor]:
+    """Return E2M1 codes, two to a byte, and a power-of-two scale for each group of channels.
+
+    By default all rows share the scales. `per_row=True` gives each row its own: that is the MX standard,
+    more accurate, and what matrix kernels and tensor_cast's newest version use. `scale_dtype=torch.uint8`
+    gives the same bytes in a type that torch 2.11 can export and compile.
+    """
+    return torch.ops.quantops.dynamic_quantize_mxfp4(x, group_size, per_row, scale_dtype)

@@ -1,0 +1,20 @@
+"""TensorRT-LLM's FP4 operators, under its argument names."""
+
+import torch
+from torch import Tensor
+
+
+def fp4_quantize(
+    input: Tensor,
+    globalScale: Tensor | None,
+    sfVecSize: int,
+    sfUseUE8M0: bool = False,
+    isSfSwizzledLayout: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Return FP4 codes and flat uint8 scales: NVFP4 for `sfVecSize` 16, MXFP4 for 32 with `sfUseUE8M0`."""
+    return torch.ops.quantops.fp4_quantize(input, globalScale, sfVecSize, sfUseUE8M0, isSfSwizzledLayout)
+
+
+def calculate_nvfp4_global_scale(input: Tensor, tokensPerBatch: Tensor | None = None) -> Tensor:
+    """Return each row's NVFP4 global scale. Their `.amin()` is the whole tensor's."""
+    return torch.ops.quantops.calculate_nvfp4_global_scale(input, tokensPerBatch)
