@@ -1,0 +1,104 @@
+// A thread's share of a row: N adjacent values, packed in registers as they are in memory.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "cuda/memory.cuh"
+
+namespace quantops::cuda {
+
+// Where a chunk lies. Values past `count` read as zero and are not written.
+// In a regular kernel every chunk is aligned, and either whole or empty.
+template <bool IsRegular>
+struct Place {
+  static constexpr bool kIsRegular = IsRegular;
+  int64_t row;
+  int64_t col;
+  int count;
+};
+
+template <int N, bool IsRegular>
+__device__ __forceinline__ int count_within(int remaining) {
+  return IsRegular ? (remaining > 0 ? N : 0) : clamp(remaining, 0, N);
+}
+
+template <int N>
+__device__ __forceinline__ int count_before(int64_t end, int64_t col) {
+  return static_cast<int>(clamp<int64_t>(end - col, 0, N));
+}
+
+template <int N>
+struct Floats {
+  float at[N];
+};
+
+template <class Type, int N>
+struct Chunk {
+  static constexpr int kWords = N / kPerWord<Type>;
+  Words<kWords> words;
+
+  static __device__ __forceinline__ int bytes(int count) {
+    return Type::kBits == 4 ? (count + 1) >> 1 : count * (Type::kBits / 8);
+  }
+
+  template <bool IsRegular>
+  static __device__ __forceinline__ Chunk load(const char* address, Place<IsRegular> place) {
+    return {load_words<IsRegular, kWords>(address, bytes(place.count))};
+  }
+
+  static __device__ __forceinline__ Chunk load(Rows rows, auto place) {
+    return load(rows.at<Type>(place.row, place.col), place);
+  }
+
+  template <bool IsRegular>
+  __device__ __forceinline__ void store(Rows rows, Place<IsRegular> place) const {
+    store_words<IsRegular>(rows.at<Type>(place.row, place.col), bytes(place.count), words);
+  }
+
+  static __device__ __forceinline__ Chunk narrow(const Floats<N>& values) {
+    Chunk chunk;
+    for (int i = 0; i < kWords; ++i) chunk.words.at[i] = Type::pack(values.at + i * kPerWord<Type>);
+    return chunk;
+  }
+
+  __device__ __forceinline__ Floats<N> widen() const {
+    Floats<N> values;
+    for (int i = 0; i < kWords; ++i) Type::unpack(words.at[i], values.at + i * kPerWord<Type>);
+    return values;
+  }
+};
+
+template <class Types>
+__device__ __forceinline__ float load_row_value(const Broadcast& operand, int64_t row) {
+  const char* address = operand.rows.at(row);
+  float value = 0;
+  try_select(Types{}, operand.dtype, [&]<class Type>(Type) {
+    if constexpr (Type::kBits == 32)
+      value = Type::decode(global_at<uint32_t>(address));
+    else if constexpr (Type::kBits == 16)
+      value = decode_one<Type>(global_at<uint16_t>(address));
+    else
+      value = Type::decode(global_at<uint8_t>(address));
+  });
+  return value;
+}
+
+template <class Types, int N>
+__device__ __forceinline__ Floats<N> load_columns(DType dtype, const char* row, auto place) {
+  Floats<N> values = {};
+  try_select(Types{}, dtype, [&]<class Type>(Type) {
+    values = Chunk<Type, N>::load(row + byte_offset<Type>(place.col), place).widen();
+  });
+  return values;
+}
+
+// `Types` are the dtypes that the operand may have.
+template <class Types, int N>
+__device__ __forceinline__ Floats<N> load_broadcast(const Broadcast& operand, auto place) {
+  if (operand.is_per_column) return load_columns<Types, N>(operand.dtype, operand.rows.at(place.row), place);
+  const float value = operand.is_present() ? load_row_value<Types>(operand, place.row) : 0.0f;
+  Floats<N> values;
+  for (float& each : values.at) each = value;
+  return values;
+}
+
+}  // namespace quantops::cuda

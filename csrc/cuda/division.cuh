@@ -1,0 +1,56 @@
+// Correctly rounded division of many values by one scale.
+#pragma once
+
+#include "cuda/chunk.cuh"
+
+namespace quantops::cuda {
+
+// A product with the correctly rounded reciprocal, corrected once by its exact remainder, is the
+// correctly rounded quotient as long as nothing on the way overflows or underflows.
+class Divisor {
+ public:
+  // One Newton step rounds the hardware's estimate correctly. This is __frcp_rn without its range check.
+  static __device__ __forceinline__ Divisor of(float value) {
+    float estimate;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(value));
+    Divisor divisor;
+    divisor.value_ = value;
+    divisor.inverse_ = fmaf(estimate, -fmaf(estimate, value, -1.0f), estimate);
+    return divisor;
+  }
+
+  // Whether `quotient` is exact for dividends up to this magnitude, wherever that could change a code.
+  static __device__ __forceinline__ bool is_quick(float value, uint32_t magnitude) {
+    return to_bits(value) - to_bits(0x1p-60f) <= to_bits(0x1p60f) - to_bits(0x1p-60f) &&
+           magnitude <= to_bits(0x1p60f);
+  }
+
+  __device__ __forceinline__ float value() const { return value_; }
+
+  // The signs are arranged so that -0 stays -0.
+  __device__ __forceinline__ float quotient(float dividend) const {
+    const float estimate = dividend * inverse_;
+    return fmaf(-fmaf(value_, estimate, -dividend), inverse_, estimate);
+  }
+
+ private:
+  float value_, inverse_;
+};
+
+// With true division, for extreme scales and for the clamp that few callers need. The loop passes the
+// chunk through its first word, which keeps the code short and the values in registers.
+template <class Element, class T, int N>
+__device__ __noinline__ Chunk<Element, N> encode_slowly(Chunk<T, N> chunk, float divisor, float offset,
+                                                        float low, float high) {
+  Chunk<Element, N> codes = {};
+#pragma unroll 1
+  for (int i = 0; i < N; ++i) {
+    float value = clamp(decode_one<T>(chunk.words.at[0]) / divisor, low, high);
+    if constexpr (kIsInteger<Element>) value = add_offset(zero_if_nan(value), offset);
+    shift_in<T::kBits>(chunk.words, 0);
+    shift_in<Element::kBits>(codes.words, encode_one<Element>(value));
+  }
+  return codes;
+}
+
+}  // namespace quantops::cuda

@@ -1,0 +1,128 @@
+// Loads and stores of a few words, at any address and of any length.
+#pragma once
+
+#include <cstdint>
+
+namespace quantops::cuda {
+
+template <int Count>
+struct Words {
+  uint32_t at[Count];
+};
+
+template <int Count>
+struct alignas(4 * Count) Vector : Words<Count> {};
+
+template <int Bytes>
+__device__ __forceinline__ bool is_aligned(const void* address) {
+  return (static_cast<uint32_t>(reinterpret_cast<uintptr_t>(address)) & (Bytes - 1)) == 0;
+}
+
+template <class Value>
+__device__ __forceinline__ Value& global_at(const char* address) {
+  __builtin_assume(__isGlobal(address));
+  return *reinterpret_cast<Value*>(const_cast<char*>(address));
+}
+
+template <int Width, int Count>
+__device__ __forceinline__ Words<Count> load_vectors(const char* address) {
+  Words<Count> words;
+  for (int i = 0; i < Count; i += Width) {
+    const Vector<Width> vector = global_at<Vector<Width>>(address + 4 * i);
+    for (int j = 0; j < Width; ++j) words.at[i + j] = vector.at[j];
+  }
+  return words;
+}
+
+template <int Width, int Count>
+__device__ __forceinline__ void store_vectors(char* address, const Words<Count>& words) {
+  for (int i = 0; i < Count; i += Width) {
+    Vector<Width> vector;
+    for (int j = 0; j < Width; ++j) vector.at[j] = words.at[i + j];
+    global_at<Vector<Width>>(address + 4 * i) = vector;
+  }
+}
+
+// Drops the lowest `Bits` bits, and brings in as many of `top` at the other end.
+template <int Bits, int Count>
+__device__ __forceinline__ void shift_in(Words<Count>& words, uint32_t top) {
+  for (int i = 0; i < Count; ++i)
+    words.at[i] = __funnelshift_rc(words.at[i], i + 1 < Count ? words.at[(i + 1) % Count] : top, Bits);
+}
+
+// The rest is zero. Out of line, so that the usual path stays short. It touches no byte outside the range.
+template <int Count>
+__device__ __noinline__ Words<Count> load_ragged(const char* address, int bytes) {
+  Words<Count> words = {};
+  if (bytes < 4 * Count) {
+#pragma unroll 1
+    for (int i = bytes - 1; i >= 0; --i) {
+      for (int j = Count - 1; j > 0; --j) words.at[j] = __funnelshift_l(words.at[j - 1], words.at[j], 8);
+      words.at[0] = words.at[0] << 8 | global_at<uint8_t>(address + i);
+    }
+    return words;
+  }
+  const int skew = reinterpret_cast<uintptr_t>(address) & 3;
+  const char* base = address - skew;
+  uint32_t aligned[Count + 1] = {};
+  if (skew == 0) aligned[0] = global_at<uint32_t>(base);
+  for (int i = 1; i < Count; ++i) aligned[i] = global_at<uint32_t>(base + 4 * i);
+  const uint32_t first_byte = skew & 1 ? global_at<uint8_t>(address) : 0;
+  const uint32_t first_half = skew == 1 || skew == 2 ? global_at<uint16_t>(base + 2) : 0;
+  const uint32_t last_half = skew & 2 ? global_at<uint16_t>(base + 4 * Count) : 0;
+  const uint32_t last_byte = skew & 1 ? global_at<uint8_t>(address + 4 * Count - 1) : 0;
+  aligned[0] |= first_byte << (8 * skew) | first_half << 16;
+  aligned[Count] = last_half | last_byte << (8 * (skew & 2));
+  for (int i = 0; i < Count; ++i) words.at[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * skew);
+  return words;
+}
+
+template <int Count>
+__device__ __noinline__ void store_ragged(char* address, int bytes, Words<Count> words) {
+  if (bytes < 4 * Count) {
+#pragma unroll 1
+    for (int i = 0; i < bytes; ++i) {
+      global_at<uint8_t>(address + i) = words.at[0];
+      shift_in<8>(words, 0);
+    }
+    return;
+  }
+  if constexpr (Count >= 4) {
+    if (is_aligned<8>(address)) return store_vectors<2>(address, words);
+  }
+  const int skew = reinterpret_cast<uintptr_t>(address) & 3;
+  char* base = address - skew;
+  if (skew == 0) global_at<uint32_t>(base) = words.at[0];
+  if (skew & 1) global_at<uint8_t>(address) = words.at[0];
+  if (skew == 1 || skew == 2) global_at<uint16_t>(base + 2) = words.at[0] >> (16 - 8 * skew);
+  for (int i = 1; i < Count; ++i) {
+    global_at<uint32_t>(base + 4 * i) = __funnelshift_l(words.at[i - 1], words.at[i], 8 * skew);
+  }
+  if (skew & 2) global_at<uint16_t>(base + 4 * Count) = words.at[Count - 1] >> (32 - 8 * skew);
+  if (skew & 1) global_at<uint8_t>(address + 4 * Count - 1) = words.at[Count - 1] >> 24;
+}
+
+// Regular accesses are aligned, and either whole or empty.
+template <bool IsRegular, int Count>
+__device__ __forceinline__ Words<Count> load_words(const char* address, int bytes) {
+  constexpr int kWidth = Count < 4 ? Count : 4;
+  if constexpr (IsRegular) {
+    return bytes > 0 ? load_vectors<kWidth, Count>(address) : Words<Count>{};
+  } else {
+    constexpr int kHalfWidth = Count < 2 ? Count : 2;
+    if (bytes == 4 * Count && is_aligned<4 * kHalfWidth>(address))
+      return load_vectors<kHalfWidth, Count>(address);
+    return bytes > 0 ? load_ragged<Count>(address, bytes) : Words<Count>{};
+  }
+}
+
+template <bool IsRegular, int Count>
+__device__ __forceinline__ void store_words(char* address, int bytes, const Words<Count>& words) {
+  constexpr int kWidth = Count < 4 ? Count : 4;
+  if (IsRegular ? bytes > 0 : bytes == 4 * Count && is_aligned<4 * kWidth>(address))
+    store_vectors<kWidth>(address, words);
+  else if (!IsRegular && bytes > 0)
+    store_ragged(address, bytes, words);
+}
+
+}  // namespace quantops::cuda

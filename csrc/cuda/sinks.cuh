@@ -1,0 +1,221 @@
+// Sinks take a thread's chunk of values and write it out.
+#pragma once
+
+#include "cuda/division.cuh"
+#include "cuda/ranges.cuh"
+#include "cuda/regularity.h"
+
+namespace quantops::cuda {
+
+// The group that a chunk belongs to, whose `lanes` threads are adjacent in a warp.
+struct Group {
+  int64_t index;
+  int lanes;
+  bool is_first_lane;
+  bool is_last;
+  char* scale = nullptr;  // set by the sink's `locate`
+};
+
+struct SinkDefaults {
+  static constexpr bool kHasGroups = false;
+  static constexpr bool kTakesMask = false;
+  static constexpr bool kIsShortcut = false;
+  static constexpr int kGroupSize = 0;  // if it is known when compiling
+
+  __device__ __forceinline__ float global_scale(int64_t) const { return 1.0f; }
+};
+
+template <class T>
+struct Store : SinkDefaults {
+  Rows output;
+
+  bool is_aligned(int) const { return is_aligned_to(16, output); }
+  __device__ __forceinline__ const char* locate(auto place, Group&) const {
+    return output.at<T>(place.row, place.col);
+  }
+
+  template <int N>
+  __device__ __forceinline__ void consume(const Chunk<T, N>& chunk, auto place, Group, float) const {
+    chunk.store(output, place);
+  }
+
+  template <int N>
+  __device__ __forceinline__ void skip(auto place, Group, const RowMask& mask) const {
+    if (mask.fills) Chunk<T, N>{}.store(output, place);
+  }
+};
+
+// With `IsUsual`, the group size and the options are the format's defaults, known when compiling.
+template <class FormatType, bool IsUsual = false>
+struct Quantize {
+  using Format = FormatType;
+  using Element = typename Format::Element;
+  using Rule = typename Format::Rule;
+  static constexpr bool kHasGroups = true;
+  static constexpr bool kTakesMask = !Format::kHasCodes;
+  static constexpr bool kIsSigned = Rule::kHasOffset;
+  static constexpr int kGroupSize = IsUsual ? Format::kGroupSize : 0;
+  // Such a sink only saves time: the general one can do all that it does.
+  static constexpr bool kIsShortcut = IsUsual && Format::kHasAnyGroupSize;
+
+  struct Absent {
+    explicit Absent(const ScaleView&) {}
+  };
+
+  Rows codes;
+  GlobalScale global;
+  ScaleOptions options;
+  ScaleView scales;
+  std::conditional_t<kIsSigned, ScaleView, Absent> offsets;
+
+  explicit Quantize(const Quantization& job)
+      : codes(job.codes),
+        global(job.global_scale),
+        options(job.options),
+        scales(job.scales),
+        offsets(job.offsets) {}
+
+  __device__ __forceinline__ float global_scale(int64_t row) const {
+    return Rule::kHasGlobalScale ? global.at(row) : 1.0f;
+  }
+
+  static bool fits(const Quantization& job) {
+    if (!kIsShortcut) return true;
+    const ScaleOptions& options = job.options;
+    return job.tiling.tile_cols == Format::kGroupSize && options.qmax == Element::kLargest &&
+           !options.is_power_of_two && !options.clamps && options.dtype == DType::kF32;
+  }
+
+  __device__ __forceinline__ Scale scale_of(Range range, float global_scale = 1.0f) const {
+    if constexpr (kIsShortcut)
+      return Format::scale(range, {.qmax = Element::kLargest, .eps = options.eps}, global_scale);
+    else
+      return Format::scale(range, options, global_scale);
+  }
+
+  bool is_aligned(int chunk) const { return is_aligned_to(byte_offset<Element>(chunk), codes); }
+
+  // Finds the group's scale, and returns the address of the chunk's codes.
+  __device__ __forceinline__ const char* locate(auto place, Group& group) const {
+    group.scale = kIsShortcut ? scales.strided_at(place.row, group.index) : scales.at(place.row, group.index);
+    return codes.at<Element>(place.row, place.col);
+  }
+
+  // Zeros divide quickly under any scale, by dividing by 1.
+  __device__ __forceinline__ bool is_quick(const Scale& scale, Range range) const {
+    const bool is_exact = Divisor::is_quick(scale.value, range.magnitude()) | (range.magnitude() == 0);
+    return is_exact & scale.is_usable &
+           !(std::is_same_v<Rule, SymmetricRule> && !kIsShortcut && options.clamps);
+  }
+
+  static __device__ __forceinline__ Divisor quick_divisor(const Scale& scale, Range range) {
+    return Divisor::of(range.magnitude() == 0 ? 1.0f : scale.value);
+  }
+
+  template <class T, int N>
+  __device__ __forceinline__ Chunk<Element, N> encode(const Chunk<T, N>& chunk, const Scale& scale,
+                                                      Range range) const {
+    Chunk<Element, N> packed = {};
+    if constexpr (Rule::kIsAlwaysPowerOfTwo) {
+      Floats<N> values = chunk.widen();
+      for (float& value : values.at) value *= Rule::inverse(scale);
+      packed = Chunk<Element, N>::narrow(values);
+      for (uint32_t& word : packed.words.at) word = scale.is_usable ? word : 0;
+    } else if (__builtin_expect(is_quick(scale, range), 1)) {
+      const Divisor divisor = quick_divisor(scale, range);
+      Floats<N> values = chunk.widen();
+      for (float& value : values.at) {
+        value = divisor.quotient(value);
+        if constexpr (kIsSigned) value = add_offset(value, scale.offset);
+      }
+      packed = Chunk<Element, N>::narrow(values);
+    } else if (scale.is_usable) {
+      packed =
+          encode_slowly<Element>(chunk, scale.value, scale.offset, options.clamps ? options.qmin : -kInfinity,
+                                 options.clamps ? options.qmax : kInfinity);
+    }
+    return packed;
+  }
+
+  template <class T, int N>
+  __device__ __forceinline__ void write_codes(const Chunk<T, N>& chunk, auto place, const Scale& scale,
+                                              Range range) const {
+    if constexpr (Format::kHasCodes) encode(chunk, scale, range).store(codes, place);
+  }
+
+  __device__ __forceinline__ void write_scale(int64_t band, Group group, const Scale& scale) const {
+    if (!group.is_first_lane) return;
+    char* address = group.scale;
+    __builtin_assume(__isGlobal(address));
+    if constexpr (Rule::kIsAlwaysPowerOfTwo || Rule::kHasGlobalScale)
+      scales.store_byte(address, group.is_last, scale.stored);
+    else if constexpr (kIsShortcut)
+      global_at<uint32_t>(address) = scale.stored;
+    else
+      scales.store(address, group.is_last, scale.stored);
+    if constexpr (kIsSigned)
+      global_at<int32_t>(offsets.at(band, group.index)) = static_cast<int32_t>(scale.offset);
+  }
+
+  template <class T, int N>
+  __device__ __forceinline__ void consume(const Chunk<T, N>& chunk, auto place, Group group,
+                                          float global_scale) const {
+    const Range range = merge_lanes<kIsSigned>(range_of<kIsSigned>(chunk), group.lanes);
+    const Scale scale = scale_of(range, global_scale);
+    write_codes(chunk, place, scale, range);
+    write_scale(place.row, group, scale);
+  }
+
+  template <int N>
+  __device__ __forceinline__ void skip(auto place, Group group, const RowMask& mask) const {
+    if (Format::kHasCodes && mask.fills) Chunk<Element, N>{}.store(codes, place);
+    if (group.is_first_lane) scales.store_skipped(place.row, group.index, mask);
+  }
+};
+
+// Without `IsPerColumn`, the scale and the offset are the same along a row.
+template <class Element, bool IsPerColumn>
+struct QuantizeStatic : SinkDefaults {
+  StaticQuantization job;
+
+  bool is_aligned(int chunk) const {
+    return is_aligned_to(chunk, job.codes) && is_aligned_to(16, job.scale) && is_aligned_to(16, job.offset);
+  }
+  __device__ __forceinline__ const char* locate(auto place, Group&) const {
+    return job.codes.at<Element>(place.row, place.col);
+  }
+
+  // The GPU's own conversion to integers takes NaN to 0.
+  template <class T, int N>
+  __device__ __forceinline__ void consume(const Chunk<T, N>& chunk, auto place, Group, float) const {
+    const bool has_offset = kIsInteger<Element> && job.offset.is_present();
+    Floats<N> values;
+    if constexpr (IsPerColumn) {
+      const Floats<N> scales = load_broadcast<FloatTypes, N>(job.scale, place);
+      values = chunk.widen();
+      for (int i = 0; i < N; ++i) values.at[i] /= scales.at[i];
+      if (has_offset) {
+        const Floats<N> offsets = load_broadcast<OffsetTypes, N>(job.offset, place);
+        for (int i = 0; i < N; ++i) values.at[i] = add_offset(zero_if_nan(values.at[i]), offsets.at[i]);
+      }
+    } else {
+      const float scale = load_row_value<RowScaleTypes>(job.scale, place.row);
+      const float offset = has_offset ? load_row_value<OffsetTypes>(job.offset, place.row) : 0.0f;
+      if (__builtin_expect(!Divisor::is_quick(scale, range_of<false>(chunk).above), 0)) {
+        return encode_slowly<Element>(chunk, scale, offset, -kInfinity, kInfinity).store(job.codes, place);
+      }
+      const Divisor divisor = Divisor::of(scale);
+      values = chunk.widen();
+      for (float& value : values.at) value = divisor.quotient(value);
+      if (has_offset) {
+        for (float& value : values.at) value = add_offset(value, offset);
+      }
+    }
+    Chunk<Element, N>::narrow(values).store(job.codes, place);
+  }
+
+ private:
+  using RowScaleTypes = List<F32, BF16, F16>;  // the usual one first
+};
+
+}  // namespace quantops::cuda
