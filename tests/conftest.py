@@ -41,9 +41,9 @@ def pytest_configure(config):
         "quantops", deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )
     settings.load_profile("quantops")
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        # Two threads still split the CPU kernels' work, and the workers already fill the cores.
-        torch.set_num_threads(2)
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        # Idle threads spin, so more of them than cores slows every worker down.
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
 
 def pytest_generate_tests(metafunc):
