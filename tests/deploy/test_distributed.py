@@ -1,0 +1,53 @@
+"""Two gloo processes on loopback give the unsharded bytes."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.catalog import SAMPLES
+
+
+def rows_are_independent(sample):
+    return not sample.shares_scales or "tiles" in sample.operator
+
+
+def column_groups_are_independent(sample):
+    arguments = sample.call().arguments
+    whole_rows = (
+        "norm" in sample.operator or "global_scale" in sample.operator or arguments.get("group_size") == -1
+    )
+    reduced = "dims" in arguments and arguments["dims"] != [0]
+    halves = "_and_mul" in sample.operator and arguments.get("activation") != "swiglu_oai"
+    flat_scale = arguments.get("layout") == "swizzled" or sample.operator == "fp4_quantize"
+    return not (whole_rows or reduced or halves or flat_scale)
+
+
+def run_ranks(folder):
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    command = [sys.executable, "-m", "tests.deploy.distributed_worker", folder]
+    ranks = [
+        subprocess.Popen([*command, rank], cwd=Path(__file__).parents[2], env=environment) for rank in "01"
+    ]
+    try:
+        assert [rank.wait(timeout=600) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in "01"]
+
+
+def test_every_operator_under_every_placement(tmp_path):
+    local = [f"rows {sample}" for sample in SAMPLES if rows_are_independent(sample)]
+    local += [f"columns {sample}" for sample in SAMPLES if column_groups_are_independent(sample)]
+    for outcomes in run_ranks(tmp_path):
+        errors = {name: outcome["error"] for name, outcome in outcomes.items() if "error" in outcome}
+        assert not errors, f"{list(errors)} failed, the first with\n{next(iter(errors.values()))}"
+        assert [name for name in local if outcomes[name]["collectives"]] == []
+        # The counter does see collectives: a scale for the whole tensor needs one.
+        assert outcomes["rows dynamic_quantize_symmetric-tensor"]["collectives"] > 0

@@ -1,0 +1,64 @@
+"""`python -m quantops`, and the messages for a machine that cannot run the CUDA kernels."""
+
+import re
+
+import pytest
+import torch
+
+import quantops
+from quantops import __main__, _info, _self_check
+from quantops._info import CudaBuild, Gpu
+
+BUILD = CudaBuild(13000, "sm_80 sm_90")
+H100 = Gpu("NVIDIA H100", 90, 90, "")
+NO_IMAGE = "no kernel image is available"
+
+
+@pytest.mark.parametrize(
+    ("build", "driver", "gpu", "message"),
+    [
+        (BUILD, 13000, H100, "^$"),
+        (CudaBuild(13020, "sm_90"), 13000, H100, "^$"),
+        (CudaBuild(0, ""), 0, None, "CPU-only.*nvcc.*reinstall"),
+        (BUILD, 0, None, r"CUDA 13\.0 \(release 580.*found no driver"),
+        (BUILD, 12080, None, r"CUDA 13\.0 \(release 580.*supports CUDA 12\.8\. Upgrade"),
+        (CudaBuild(12080, "sm_90"), 12020, H100, r"CUDA 12\.4 \(release 550.*supports CUDA 12\.2\. Upgrade"),
+        (BUILD, 13000, None, "no such GPU.*CUDA_VISIBLE_DEVICES"),
+        (BUILD, 13000, Gpu("Tesla V100", 70, 0, NO_IMAGE), r"Tesla V100.*7\.0.*needs 7\.5 or newer"),
+        (
+            BUILD,
+            13000,
+            Gpu("RTX 5090", 120, 0, NO_IMAGE),
+            r"RTX 5090.*sm_80 sm_90.*TORCH_CUDA_ARCH_LIST=12\.0",
+        ),
+    ],
+)
+def test_why_cuda_fails(build, driver, gpu, message):
+    assert re.search(message, _info.why_cuda_fails(build, driver, gpu))
+
+
+def test_a_gpu_that_is_not_there_has_a_reason():
+    assert _info.find_gpu(_info.gpu_count()) is None
+    assert _info.why_cuda_fails(_info.gpu_count())
+
+
+@pytest.mark.cuda
+def test_the_gpu_is_the_one_torch_sees():
+    gpu, (major, minor) = _info.find_gpu(0), torch.cuda.get_device_capability(0)
+    assert (gpu.name, gpu.capability) == (torch.cuda.get_device_name(0), major * 10 + minor)
+    assert 75 <= gpu.code_path <= gpu.capability
+    assert _info.why_cuda_fails(0) == ""
+
+
+def test_the_report_names_the_build_and_passes(capsys):
+    assert __main__.main() == 0
+    report = capsys.readouterr().out
+    for fact in (quantops.library_path(), torch.__version__, _info.cpu_instruction_set(), "passed: fp8"):
+        assert fact in report
+    assert (_info.cuda_build().architectures or "CPU-only") in report
+
+
+def test_a_wrong_result_fails_the_report(capsys, monkeypatch):
+    monkeypatch.setattr(_self_check, "_round_trip", lambda x, format: -x)
+    assert __main__.main() == 1
+    assert "FAILED: fp8 gave wrong values" in capsys.readouterr().out
