@@ -67,7 +67,7 @@ def gelu_and_mul(
 def gelu_tanh_and_mul(
     input: Tensor, out: Tensor | None = None, expert_ids: Tensor | None = None, expert_step: int = 1
 ) -> Tensor:
-    """Return GELU's tanh approximation of the first half of each row times the second. Expert id -1 skips rows."""
+    """Return tanh-form GELU of the first half of each row times the second. Expert id -1 skips rows."""
     if out is None:
         return torch.ops.quantops.gelu_tanh_and_mul(input, expert_ids, expert_step)
     output = _view_as_result("gelu_tanh_and_mul", out, _halved_shape(input))

@@ -18,10 +18,29 @@ QUANTOPS_INLINE Range range_of(const float* values, int64_t count) {
     return {static_cast<uint32_t>(positive), negative & kMagnitudeMask};
   } else {
     uint32_t largest = 0;
+#pragma GCC unroll 4  // unrolled whole, a short group's loop would stay scalar
     for (int64_t i = 0; i < count; ++i) largest = at_least(largest, to_bits(values[i]) & kMagnitudeMask);
     return {largest, 0};
   }
 }
+
+// One array for each field, so that loops over scales vectorise.
+template <int Count>
+class Scales {
+ public:
+  QUANTOPS_INLINE void set(int64_t i, const Scale& scale) {
+    values_[i] = scale.value, offsets_[i] = scale.offset;
+    stored_[i] = scale.stored, is_usable_[i] = scale.is_usable;
+  }
+
+  QUANTOPS_INLINE Scale operator[](int64_t i) const {
+    return {values_[i], stored_[i], is_usable_[i] != 0, offsets_[i]};
+  }
+
+ private:
+  float values_[Count], offsets_[Count];
+  uint32_t stored_[Count], is_usable_[Count];
+};
 
 // The value to cast. Every element casts +0 to a zero byte.
 template <class Format>
@@ -36,6 +55,7 @@ QUANTOPS_INLINE float scaled(float value, const Scale& scale) {
 
 template <class Format>
 QUANTOPS_INLINE void apply_scale(float* values, int64_t count, const Scale scale) {
+#pragma GCC unroll 4
   for (int64_t i = 0; i < count; ++i) values[i] = scaled<Format>(values[i], scale);
 }
 

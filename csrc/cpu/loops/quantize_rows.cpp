@@ -56,10 +56,15 @@ class SpanQuantizer {
                        float* __restrict values) const {
     const Quantization job = job_;  // a local copy is not reloaded after every byte stored
     const float global = job.global_scale.at(row);
-    Range ranges[kGroupsAtOnce];
-    Scale scales[kGroupsAtOnce];
-    for (int64_t g = 0; g < groups; ++g) ranges[g] = range_of<Format>(values + g * size, size);
-    for (int64_t g = 0; g < groups; ++g) scales[g] = Format::scale(ranges[g], job.options, global);
+    uint32_t above[kGroupsAtOnce], below[kGroupsAtOnce];
+    Scales<kGroupsAtOnce> scales;
+    for (int64_t g = 0; g < groups; ++g) {
+      const Range range = range_of<Format>(values + g * size, size);
+      above[g] = range.above, below[g] = range.below;
+    }
+    for (int64_t g = 0; g < groups; ++g) {
+      scales.set(g, Format::scale({above[g], Format::Rule::kHasOffset ? below[g] : 0}, job.options, global));
+    }
     for (int64_t g = 0; g < groups; ++g) store_scale<Format>(job, row, first + g, scales[g]);
     if constexpr (Format::kHasCodes) {
       for (int64_t g = 0; g < groups; ++g) apply_scale<Format>(values + g * size, size, scales[g]);

@@ -98,21 +98,14 @@ class TileQuantizer {
   }
 
   void apply(const Patch& patch) const {
-    // One array for each field, so that the loop over a row is a vector loop whatever the tiles' width.
-    float values[kBlock], divisors[kBlock], offsets[kBlock];
-    uint32_t stored[kBlock], is_usable[kBlock];
+    float values[kBlock];
+    Scales<kBlock> of_columns;
     for_each_tile(patch, [&](int64_t tile, int64_t begin, int64_t end) {
-      const Scale scale = scales_[tile];
-      for (int64_t i = begin; i < end; ++i) {
-        divisors[i] = scale.value, offsets[i] = scale.offset, stored[i] = scale.stored;
-        is_usable[i] = scale.is_usable;
-      }
+      for (int64_t i = begin; i < end; ++i) of_columns.set(i, scales_[tile]);
     });
     for (int64_t row = patch.first_row; row < patch.end_row; ++row) {
       RowProducer(source_, row).produce_rounded(patch.col, patch.count, values);
-      for (int64_t i = 0; i < patch.count; ++i) {
-        values[i] = scaled<Format>(values[i], {divisors[i], stored[i], is_usable[i] != 0, offsets[i]});
-      }
+      for (int64_t i = 0; i < patch.count; ++i) values[i] = scaled<Format>(values[i], of_columns[i]);
       apply_clamp(values, patch.count, job_.options);
       narrow(Format::Element::kId, values, patch.count, job_.codes.data + row * job_.codes.stride, patch.col);
     }

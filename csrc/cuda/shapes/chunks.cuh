@@ -53,8 +53,9 @@ template <class Producer, class Sink>
 inline constexpr bool kHasIrregularKernel =
     (Producer::kFusesIrregular || !Sink::kHasGroups) && !Sink::kIsShortcut;
 
+// Left to choose, the compiler gives irregular float32 kernels too few registers, and spills.
 template <int N, bool IsRegular, class Producer, class Sink, class Mask>
-__global__ void __launch_bounds__(512)
+__global__ void __launch_bounds__(512, !IsRegular && Producer::T::kBits == 32 ? 2 : 0)
     chunk_kernel(const __grid_constant__ ChunkGrid grid, const __grid_constant__ Producer producer,
                  const __grid_constant__ Sink sink, const __grid_constant__ Mask mask) {
   constexpr bool kIsMasked = std::is_same_v<Mask, RowMask>;
