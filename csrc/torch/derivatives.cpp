@@ -1,6 +1,7 @@
 #include "torch/derivatives.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/ScalarOps.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/gelu.h>
@@ -45,7 +46,9 @@ Tensor skipped_rows(const Tensor& x, const c10::IValue& expert_ids, int64_t expe
   const Shape shape = with_last(x.sym_sizes(), 1);
   Tensor skipped;
   if (!expert_ids.isNone()) {
-    const Tensor index = positions(expert_ids.toTensor(), rows_of(shape)).div(expert_step, "floor");
+    // DTensor in torch 2.11 has a rule for this form of division only.
+    const Tensor step = at::native::wrapped_scalar_tensor(expert_step);
+    const Tensor index = positions(expert_ids.toTensor(), rows_of(shape)).div(step, "floor");
     skipped = expert_ids.toTensor().reshape(-1).index_select(0, index).eq(-1).view_symint(shape);
   }
   if (!row_counts.isNone()) {
