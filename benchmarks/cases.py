@@ -38,7 +38,8 @@ class Case:
     def arguments(self, device: str) -> Arguments:
         def new() -> torch.Tensor:
             stride = self.row_stride or self.work.width
-            flat = torch.randn(self.offset + self.rows * stride, dtype=self.dtype, device=device)
+            # Drawn in float32: some torch versions give many exact zeros in 16 bits.
+            flat = torch.randn(self.offset + self.rows * stride, device=device).to(self.dtype)
             return flat[self.offset :].view(self.rows, stride)[:, : self.work.width]
 
         return self.work.arguments(new)

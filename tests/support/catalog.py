@@ -23,8 +23,10 @@ DIFFERENTIABLE = (*GATED, *ELEMENTWISE, *NORMS)
 
 def scale_buffer(shape, dtype, device, layout="row"):
     if layout not in layouts.COLUMN_LAYOUTS:
-        return torch.empty(shape, dtype=dtype, device=device)
-    return torch.empty_strided(shape, layouts.column_strides(layout, shape), dtype=dtype, device=device)
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.empty_strided(
+        shape, layouts.column_strides(layout, shape), dtype=dtype, device=device
+    ).zero_()
 
 
 def oracle_results(quantizer, device):
@@ -84,7 +86,7 @@ class Inputs:
 
     def group_quant(self, q_dtype, scale_dtype, layout, group_size, limit, ue8m0=False):
         groups = layouts.ceil_div(self.width, group_size * (4 if scale_dtype == torch.int32 else 1))
-        q = torch.empty(self.rows, self.width, dtype=q_dtype, device=self.device)
+        q = torch.zeros(self.rows, self.width, dtype=q_dtype, device=self.device)
         scale = scale_buffer((self.rows, groups), scale_dtype, self.device, layout)
         return self.x(), q, scale, group_size, 1e-10, -limit, limit, ue8m0
 
