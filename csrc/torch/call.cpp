@@ -130,7 +130,8 @@ Tensor Call::keep(Tensor tensor) { return temporaries_.emplace_back(std::move(te
 
 Tensor Call::stage(const Tensor& buffer) {
   const Tensor target = copyable(buffer);
-  Tensor stand_in = allocate(target.sym_sizes(), target.scalar_type()).copy_(target);
+  Tensor stand_in = allocate(target.sym_sizes(), target.scalar_type());
+  if (preserves_buffers_) stand_in.copy_(target);
   staged_.emplace_back(target, stand_in);
   return stand_in.view(buffer.scalar_type());
 }

@@ -50,9 +50,10 @@ class Call final : public Runtime {
 
   // Keeps a temporary alive until the call ends.
   Tensor keep(Tensor tensor);
-  // A contiguous stand-in for a buffer that kernels cannot address. It starts as a copy, since a
-  // kernel may leave rows alone.
+  // A contiguous stand-in for a buffer that kernels cannot address.
   Tensor stage(const Tensor& buffer);
+  // Makes stand-ins start as copies, for a kernel that leaves some rows alone.
+  void preserve_buffers() { preserves_buffers_ = true; }
 
   void* scratch(size_t bytes) override;
   void parallel_for(int64_t count, int64_t grain, Task task, void* state) override;
@@ -71,6 +72,7 @@ class Call final : public Runtime {
   uint32_t buffer_mask_;
   uint32_t unclaimed_buffers_;
   uint32_t in_place_mask_ = 0;
+  bool preserves_buffers_ = false;
   c10::Device device_;
   c10::OptionalDeviceGuard guard_;
   size_t result_count_ = 0;

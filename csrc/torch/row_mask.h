@@ -20,6 +20,7 @@ inline RowMask as_row_mask(Call& call, const Tensor* expert_ids, int64_t expert_
     mask.batch_rows = batch_rows;
     mask.batch_divider = Divider64(batch_rows);
   }
+  if (mask.is_present() && !mask.fills) call.preserve_buffers();
   return mask;
 }
 
