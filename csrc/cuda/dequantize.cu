@@ -42,7 +42,10 @@ struct DequantizeStatic : ProducerOf<T> {
 // With `IsRagged`, a chunk can lie in several groups.
 template <class T, class Element, bool IsRagged>
 struct Dequantize : ProducerOf<T> {
-  static constexpr int kStoredChunk = at_least(ProducerOf<T>::kStoredChunk, kPerWord<Element>);
+  // FP4 takes longer chunks, so that finding the scale costs less for each value.
+  static constexpr int kStoredChunk = Element::kBits == 8 ? ProducerOf<T>::kStoredChunk
+                                      : IsRagged          ? 8
+                                                          : ProducerOf<T>::kQuantizedChunk;
   Rows codes;
   GlobalScale global_scale;
   Divider32 by_group_chunks;

@@ -8,13 +8,11 @@
 namespace quantops::cuda {
 namespace {
 
-constexpr int kStoredChunk = 8;
-
 // A block reads a row that is too long for its registers twice. Each thread reads back only what it wrote.
 template <class T, bool Adds>
 __global__ void __launch_bounds__(kMostThreads)
     long_norm_kernel(RmsNorm<T, Adds> norm, Rows output, int64_t cols) {
-  constexpr int N = kStoredChunk;
+  constexpr int N = 8;
   const int64_t row = blockIdx.x, first = threadIdx.x * N, step = kMostThreads * N;
   wait_for_earlier_kernels();
   double total = 0;
@@ -26,7 +24,7 @@ __global__ void __launch_bounds__(kMostThreads)
   const float inverse_rms = norm.inverse_rms(sum_segment(sums));
   for (int64_t col = first; col < cols; col += step) {
     const Place<false> place = {row, col, count_before<N>(cols, col)};
-    norm.normalize(Chunk<T, N>::load(Adds ? norm.sum : norm.x, place), place, inverse_rms)
+    norm.normalize(Chunk<T, N>::load(Adds ? norm.sum : norm.x, place), {}, place, inverse_rms)
         .store(output, place);
   }
 }
@@ -65,7 +63,8 @@ void store_norm(const Source& source, Rows output, Runtime& runtime) {
     if (source.cols > kLongestRow<T>) {
       launch(runtime, long_norm_kernel<T, Adds>, source.rows, kMostThreads, norm, output, source.cols);
     } else {
-      launch_rows<kStoredChunk, false, RmsNorm<T, Adds>>(source, Store<T>{{}, output}, runtime, source.cols);
+      launch_rows<RmsNorm<T, Adds>::kStoredChunk, false, RmsNorm<T, Adds>>(source, Store<T>{{}, output},
+                                                                           runtime, source.cols);
     }
   });
 }

@@ -13,7 +13,7 @@ struct ProducerOf {
   static constexpr bool kIsNorm = false;
   // Without fused kernels for irregular calls, those are stored and then quantized.
   static constexpr bool kFusesIrregular = true;
-  // Values in a chunk: 16 bytes for each store, and about 32 bytes of input for each quantized chunk.
+  // Values in a chunk: 16 bytes for each store, and 32 bytes of each input for a quantized one.
   static constexpr int kStoredChunk = 128 / T::kBits;
   static constexpr int kQuantizedChunk = 256 / T::kBits;
 };
@@ -85,7 +85,6 @@ struct ChunkPair {
 template <class T, class Function>
 struct Gated : ProducerOf<T> {
   static constexpr bool kTakesMask = true;
-  static constexpr int kQuantizedChunk = 8;
   Rows x;
   int64_t cols;
   float limit;
@@ -161,7 +160,7 @@ template <class T, bool Adds>
 struct RmsNorm : ProducerOf<T> {
   static constexpr bool kIsNorm = true;
   static constexpr bool kFusesIrregular = false;
-  static constexpr int kQuantizedChunk = Adds ? 8 : ProducerOf<T>::kQuantizedChunk;
+  static constexpr int kStoredChunk = ProducerOf<T>::kQuantizedChunk;
   Rows x, residual, sum;
   const char* weights;
   DType weight_type;
@@ -203,11 +202,16 @@ struct RmsNorm : ProducerOf<T> {
     return chunk;
   }
 
-  // Brings the weights close during the reduction, without holding them in registers.
-  __device__ __forceinline__ void prefetch_weights(auto place) const {
-    const char* address =
-        weights + (weight_type == DType::kF32 ? byte_offset<F32>(place.col) : byte_offset<T>(place.col));
-    if (place.count > 0) asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  // Where there are registers for them, weights load while the squares are summed.
+  template <bool IsRegular>
+  __device__ __forceinline__ bool has_early_weights(Place<IsRegular>) const {
+    return IsRegular && T::kBits == 16 && weight_type == T::kId;
+  }
+
+  template <int N>
+  __device__ __forceinline__ Chunk<T, N> fetch_weights(auto place) const {
+    if (!has_early_weights(place)) place.count = 0;
+    return Chunk<T, N>::load(weights + byte_offset<T>(place.col), place);
   }
 
   __device__ __forceinline__ float inverse_rms(float sum_of_squares) const {
@@ -215,10 +219,13 @@ struct RmsNorm : ProducerOf<T> {
   }
 
   template <int N>
-  __device__ __forceinline__ Chunk<T, N> normalize(const Chunk<T, N>& chunk, auto place,
-                                                   float inverse_rms) const {
-    using WeightTypes = std::conditional_t<T::kBits == 32, List<F32>, List<T, F32>>;
-    const Floats<N> factors = load_columns<WeightTypes, N>(weight_type, weights, place);
+  __device__ __forceinline__ Chunk<T, N> normalize(const Chunk<T, N>& chunk, const Chunk<T, N>& early_weights,
+                                                   auto place, float inverse_rms) const {
+    using LateTypes =
+        std::conditional_t<T::kBits == 32 || decltype(place)::kIsRegular, List<F32>, List<T, F32>>;
+    const Floats<N> factors = has_early_weights(place)
+                                  ? early_weights.widen()
+                                  : load_columns<LateTypes, N>(weight_type, weights, place);
     Floats<N> values = chunk.widen();
     for (int i = 0; i < N; ++i) values.at[i] = values.at[i] * inverse_rms * factors.at[i];
     return Chunk<T, N>::narrow(values);

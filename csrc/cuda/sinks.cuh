@@ -108,8 +108,8 @@ struct Quantize {
            !(std::is_same_v<Rule, SymmetricRule> && !kIsShortcut && options.clamps);
   }
 
-  static __device__ __forceinline__ Divisor quick_divisor(const Scale& scale, Range range) {
-    return Divisor::of(range.magnitude() == 0 ? 1.0f : scale.value);
+  static __device__ __forceinline__ Divisor quick_divisor(float scale, Range range) {
+    return Divisor::of(range.magnitude() == 0 ? 1.0f : scale);
   }
 
   template <class T, int N>
@@ -117,18 +117,14 @@ struct Quantize {
                                                       Range range) const {
     Chunk<Element, N> packed = {};
     if constexpr (Rule::kIsAlwaysPowerOfTwo) {
-      Floats<N> values = chunk.widen();
-      for (float& value : values.at) value *= Rule::inverse(scale);
-      packed = Chunk<Element, N>::narrow(values);
+      const float inverse = Rule::inverse(scale) * (1 / kEncoderDivisor<Element>);
+      packed = encode_quotients<Element>(chunk, [&](float value) { return value * inverse; });
       for (uint32_t& word : packed.words.at) word = scale.is_usable ? word : 0;
     } else if (__builtin_expect(is_quick(scale, range), 1)) {
-      const Divisor divisor = quick_divisor(scale, range);
-      Floats<N> values = chunk.widen();
-      for (float& value : values.at) {
-        value = divisor.quotient(value);
-        if constexpr (kIsSigned) value = add_offset(value, scale.offset);
-      }
-      packed = Chunk<Element, N>::narrow(values);
+      const Divisor divisor = quick_divisor(scale.value * kEncoderDivisor<Element>, range);
+      packed = encode_quotients<Element>(chunk, [&](float value) {
+        return kIsSigned ? add_offset(divisor.quotient(value), scale.offset) : divisor.quotient(value);
+      });
     } else if (scale.is_usable) {
       packed =
           encode_slowly<Element>(chunk, scale.value, scale.offset, options.clamps ? options.qmin : -kInfinity,

@@ -13,15 +13,15 @@ inline constexpr int kSmallGridThreads = 32768;
 
 // With rows to skip, a thread takes several chunks, so that fewer blocks start only to end.
 inline constexpr int kMaskedSteps = 4;
-inline constexpr int kMaskedStepsFromThreads = 2097152;
+inline constexpr int kMaskedStepsFromThreads = 524288;
 
 // Row kernels: up to this many threads in all, rows are spread over more threads with fewer chunks each.
 inline constexpr int kSpreadRowThreads = 65536;
 inline constexpr int kNarrowRowThreads = 128;
 
 // Two-pass kernels: blocks for each multiprocessor.
-inline constexpr int kSpanBlocksPerSm = 4;
-inline constexpr int kColumnBlocksPerSm = 4;
+inline constexpr int kSpanBlocksPerSm = 8;
+inline constexpr int kColumnBlocksPerSm = 3;
 
 // Column kernels: threads across a strip, and the tallest band that is done in one launch.
 inline constexpr int kColumnLanes = 16;

@@ -39,6 +39,7 @@ struct ChunkGrid {
   int group_size, last_group_size, lanes_log2;
   int steps;
   bool has_mask;
+  bool ignores_skipped;  // nothing at all is written for a skipped row
   PaddingBlocks padding;
 };
 
@@ -53,9 +54,24 @@ template <class Producer, class Sink>
 inline constexpr bool kHasIrregularKernel =
     (Producer::kFusesIrregular || !Sink::kHasGroups) && !Sink::kIsShortcut;
 
-// Left to choose, the compiler gives irregular float32 kernels too few registers, and spills.
+// A loop over several chunks costs registers, so only the usual regular kernels that take a mask have one.
+template <class Producer, class Sink>
+inline constexpr bool kHasSteps = Producer::kTakesMask && (!Sink::kHasGroups || Sink::kGroupSize != 0);
+
+// Whether all of a block's rows are skipped, for blocks of at most 32 rows.
+__device__ __forceinline__ bool skips_block(const ChunkGrid& grid, const RowMask& mask) {
+  const uint32_t size = grid.steps * blockDim.x, first_slot = blockIdx.x * size;
+  const uint32_t first = grid.by_slots_per_row.divide(first_slot);
+  const uint32_t last = grid.by_slots_per_row.divide(min(first_slot + size, grid.slots) - 1);
+  wait_for_earlier_kernels();
+  return last - first < kWarpSize &&
+         __all_sync(kFullWarp, mask.skips(grid.first_row + min(first + threadIdx.x % kWarpSize, last)));
+}
+
+// Left to choose, the compiler gives irregular kernels with wide inputs too few registers, and spills.
 template <int N, bool IsRegular, class Producer, class Sink, class Mask>
-__global__ void __launch_bounds__(512, !IsRegular && Producer::T::kBits == 32 ? 2 : 0)
+__global__ void __launch_bounds__(
+    512, !IsRegular && (Producer::T::kBits == 32 || (Producer::kTakesMask && Sink::kHasGroups)) ? 2 : 0)
     chunk_kernel(const __grid_constant__ ChunkGrid grid, const __grid_constant__ Producer producer,
                  const __grid_constant__ Sink sink, const __grid_constant__ Mask mask) {
   constexpr bool kIsMasked = std::is_same_v<Mask, RowMask>;
@@ -64,7 +80,10 @@ __global__ void __launch_bounds__(512, !IsRegular && Producer::T::kBits == 32 ? 
   constexpr int kKnownLanesLog2 = ceil_log2(kKnownSize / N);
   const int lanes_log2 = kKnownSize != 0 ? kKnownLanesLog2 : grid.lanes_log2;
   const int group_size = kKnownSize != 0 ? kKnownSize : grid.group_size;
-  const int steps = kIsMasked ? grid.steps : 1;
+  const int steps = IsRegular && kHasSteps<Producer, Sink> ? grid.steps : 1;
+  if constexpr (kIsMasked) {
+    if (__builtin_expect(grid.ignores_skipped, 0) && skips_block(grid, mask)) return;
+  }
 
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
@@ -107,7 +126,8 @@ template <int N, class Producer, class Sink>
 bool launch_chunks(const Source& source, const Sink& sink, Runtime& runtime, int64_t group_size = N) {
   using Mask = MaskFor<Producer, Sink>;
   auto* kernel = chunk_kernel<N, true, Producer, Sink, Mask>;
-  if (!is_regular(source, sink, N, group_size, Sink::kGroupSize != 0 ? Sink::kGroupSize : N)) {
+  const bool regular = is_regular(source, sink, N, group_size, Sink::kGroupSize != 0 ? Sink::kGroupSize : N);
+  if (!regular) {
     if constexpr (kHasIrregularKernel<Producer, Sink>)
       kernel = chunk_kernel<N, false, Producer, Sink, Mask>;
     else
@@ -117,6 +137,9 @@ bool launch_chunks(const Source& source, const Sink& sink, Runtime& runtime, int
   const int64_t groups = at_least<int64_t>(ceil_div(source.cols, group_size), 1);
   ChunkGrid grid;
   grid.has_mask = source.mask.is_present();
+  grid.ignores_skipped = grid.has_mask && !source.mask.fills;
+  if constexpr (Sink::kHasGroups)
+    grid.ignores_skipped &= sink.scales.packing != Packing::kSwizzled || groups % 4 == 0;
   grid.lanes_log2 = ceil_log2(ceil_div(group_size, N));
   const int64_t slots_per_row = groups << grid.lanes_log2;
   if (slots_per_row >= kMostSlots) throw std::runtime_error("expected rows of under 2^31 groups or chunks");
@@ -135,7 +158,8 @@ bool launch_chunks(const Source& source, const Sink& sink, Runtime& runtime, int
     const int threads =
         slots <= tuning::kSmallGridThreads ? tuning::kSmallGridChunkThreads : tuning::kChunkThreads;
     grid.slots = static_cast<uint32_t>(slots);
-    grid.steps = grid.has_mask && slots >= tuning::kMaskedStepsFromThreads ? tuning::kMaskedSteps : 1;
+    const bool takes_steps = regular && kHasSteps<Producer, Sink> && grid.has_mask;
+    grid.steps = takes_steps && slots >= tuning::kMaskedStepsFromThreads ? tuning::kMaskedSteps : 1;
     const int64_t blocks =
         grid.padding.append(sink, source.rows, ceil_div(slots, threads * grid.steps), threads);
     launch(runtime, kernel, blocks, threads, grid, Producer(source), sink, Mask(source.mask));

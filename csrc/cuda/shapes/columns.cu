@@ -193,7 +193,7 @@ __global__ void __launch_bounds__(kThreads, T::kBits == 16 && !Sink::kIsSigned ?
                      {tile, 1, has_column && strip.slab == 0 && col == tile * grid.tile_cols, false,
                       sink.scales.at(strip.band, tile)},
                      scale);
-    divisors[threadIdx.x] = Sink::quick_divisor(scale, range);
+    divisors[threadIdx.x] = Sink::quick_divisor(scale.value, range);
     offsets[threadIdx.x] = scale.offset;
     is_usable[threadIdx.x] = scale.is_usable;
     is_quick = sink.is_quick(scale, range) || !scale.is_usable;

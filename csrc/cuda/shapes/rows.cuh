@@ -54,22 +54,35 @@ __device__ __forceinline__ void sum_lanes(float (&sums)[Count], int lanes) {
 template <int Count>
 __device__ __forceinline__ float sum_segment(float (&sums)[Count]) {
   static_assert(Count <= 4);
-  __shared__ float of_warps[4 * kWarpSize];
-  float four[4] = {};
-  sum_lanes(sums, blockDim.x);
+  constexpr int kPerLane = Count <= 2 ? 2 : 4;
+  __shared__ float of_warps[kPerLane * kWarpSize];
+  float parts[4] = {};
+  const auto sum_parts = [&] {
+    return kPerLane == 2 ? parts[0] + parts[1] : (parts[0] + parts[1]) + (parts[2] + parts[3]);
+  };
   if (blockDim.x <= kWarpSize) {
-    for (int j = 0; j < Count; ++j) four[j] = sums[j];
-    return (four[0] + four[1]) + (four[2] + four[3]);
+    sum_lanes(sums, blockDim.x);
+    for (int j = 0; j < Count; ++j) parts[j] = sums[j];
+    return sum_parts();
   }
-  const int warps = blockDim.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  for (int j = 0; j < Count; ++j) {
-    if (lane == 0) of_warps[j * warps + threadIdx.x / kWarpSize] = sums[j];
+  const int warps = blockDim.x / kWarpSize, warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  if constexpr (Count == 2) {
+    // Even lanes carry one sum on and odd lanes the other, which halves the shuffles.
+    float sum = (lane & 1 ? sums[1] : sums[0]) + __shfl_xor_sync(kFullWarp, lane & 1 ? sums[0] : sums[1], 1);
+    for (int distance = 2; distance < kWarpSize; distance *= 2)
+      sum += __shfl_xor_sync(kFullWarp, sum, distance);
+    if (lane < 2) of_warps[lane * warps + warp] = sum;
+  } else {
+    sum_lanes(sums, kWarpSize);
+    for (int j = 0; j < Count; ++j) {
+      if (lane == 0) of_warps[j * warps + warp] = sums[j];
+    }
   }
   __syncthreads();
-  for (int i = 0; i < 4; ++i) {
-    if (4 * lane + i < Count * warps) four[i] = of_warps[4 * lane + i];
+  for (int i = 0; i < kPerLane; ++i) {
+    if (kPerLane * lane + i < Count * warps) parts[i] = of_warps[kPerLane * lane + i];
   }
-  float total[1] = {(four[0] + four[1]) + (four[2] + four[3])};
+  float total[1] = {sum_parts()};
   sum_lanes(total, kWarpSize);
   return total[0];
 }
@@ -121,9 +134,13 @@ __global__ void __launch_bounds__(kMostThreads)
   Chunk<T, N> chunks[Chunks] = {};
   using Fetched = decltype(producer.template fetch<N>(place_of(0)));
   if constexpr (sizeof(Fetched) <= 32) {
+    // Without a branch between them, all the loads are in flight together.
     Fetched fetched[Chunks];
-    for_each_chunk([&](int j) { fetched[j] = producer.template fetch<N>(place_of(j)); });
-    if constexpr (Producer::kIsNorm) for_each_chunk([&](int j) { producer.prefetch_weights(place_of(j)); });
+#pragma unroll
+    for (int j = 0; j < Chunks; ++j) fetched[j] = producer.template fetch<N>(place_of(j));
+    if constexpr (std::is_same_v<Fetched, Chunk<T, N>>) {
+      for (int j = 0; j < Chunks; ++j) chunks[j] = fetched[j];
+    }
     for_each_chunk([&](int j) { chunks[j] = producer.compute(fetched[j], place_of(j)); });
   } else {
     for_each_chunk(
@@ -132,7 +149,10 @@ __global__ void __launch_bounds__(kMostThreads)
   const float global_scale = sink.global_scale(row);
 
   [[maybe_unused]] float inverse_rms;
+  [[maybe_unused]] Chunk<T, N> weights[Chunks];
   if constexpr (Producer::kIsNorm) {
+#pragma unroll
+    for (int j = 0; j < Chunks; ++j) weights[j] = producer.template fetch_weights<N>(place_of(j));
     float sums[Chunks] = {};
     for_each_chunk([&](int j) { sums[j] = sum_of_squares(chunks[j]); });
     inverse_rms = producer.inverse_rms(sum_segment(sums));
@@ -141,7 +161,8 @@ __global__ void __launch_bounds__(kMostThreads)
   if constexpr (SharesScale) {
     PackedRange<T, Sink::kIsSigned> packed = {};
     for_each_chunk([&](int j) {
-      if constexpr (Producer::kIsNorm) chunks[j] = producer.normalize(chunks[j], place_of(j), inverse_rms);
+      if constexpr (Producer::kIsNorm)
+        chunks[j] = producer.normalize(chunks[j], weights[j], place_of(j), inverse_rms);
       packed.add(chunks[j]);
     });
     const Range range = blockDim.x <= kWarpSize ? merge_lanes<Sink::kIsSigned>(packed.total(), blockDim.x)
@@ -158,7 +179,7 @@ __global__ void __launch_bounds__(kMostThreads)
       Group group = {chunk >> lanes_log2, lanes, place.count > 0 && (chunk & (lanes - 1)) == 0,
                      chunk >> lanes_log2 == grid.last_group};
       sink.locate(place, group);
-      sink.consume(producer.normalize(chunks[j], place, inverse_rms), place, group, global_scale);
+      sink.consume(producer.normalize(chunks[j], weights[j], place, inverse_rms), place, group, global_scale);
     });
   }
 }

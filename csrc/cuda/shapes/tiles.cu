@@ -21,8 +21,9 @@ struct TileGrid {
 template <class T>
 inline constexpr int kChunksPerThread = T::kBits == 16 ? 2 : 4;
 
+// Fewer registers keep more tiles in flight, and 64 is the most that the largest block can have.
 template <class T, bool IsRegular>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __maxnreg__(T::kBits == 16 && IsRegular ? 48 : 64)
     tile_kernel(const __grid_constant__ TileGrid grid, const __grid_constant__ Sink sink) {
   constexpr int N = Load<T>::kQuantizedChunk, kChunks = kChunksPerThread<T>;
   const uint32_t band = grid.by_per_band.divide(blockIdx.x), tile = blockIdx.x - band * grid.per_band;

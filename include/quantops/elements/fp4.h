@@ -25,6 +25,27 @@ struct E2M1 {
     return from_bits(Minifloat<2, 1>::decode(code & 7) | (code >> 3 << 31));
   }
 
+#if defined(__CUDA_ARCH__)
+  // Packs magnitudes divided by 8, with the signs of `signed_values`. A caller that divides anyway gets
+  // the eighth and its clamp for free.
+  //
+  // For y = min(magnitude, 8) the code is the least of 2y, y + 2 and 0.3y + 5, each rounded to nearest
+  // even, which adding 2^23 does. The last slope is the float below 0.3, so that 5 rounds down.
+  static __device__ __forceinline__ uint32_t pack_eighths(const float* eighths, const float* signed_values) {
+    uint32_t magnitudes = 0, signs = 0;
+    for (int i = 7; i >= 0; --i) {
+      const float eighth = __saturatef(eighths[i]);
+      const uint32_t code =
+          __vimin3_u32(to_bits(fmaf(eighth, 16.0f, 0x1p23f)), to_bits(fmaf(eighth, 8.0f, 0x1p23f + 2)),
+                       to_bits(fmaf(eighth, 0x1.333332p1f, 0x1p23f + 5)));
+      magnitudes = magnitudes * 16 + code;
+      signs = __funnelshift_l(to_bits(signed_values[i]), signs, 4);
+    }
+    // The bits of 2^23 shift out of the word for all but the last two codes added.
+    return (magnitudes - 17 * to_bits(0x1p23f)) | (signs & 0x88888888);
+  }
+#endif
+
   static QUANTOPS_INLINE uint32_t pack(const float* values) {
 #if __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000
     uint32_t word = 0;
@@ -34,19 +55,9 @@ struct E2M1 {
     }
     return word;
 #elif defined(__CUDA_ARCH__)
-    // For y = min(|value|, 8) the code is the least of 2y, y + 2 and 0.3y + 5, each rounded to nearest
-    // even, which adding 2^23 does. The last slope is the float below 0.3, so that 5 rounds down.
-    uint32_t magnitudes = 0, signs = 0;
-    for (int i = 7; i >= 0; --i) {
-      const float eighth = __saturatef(fabsf(values[i]) * 0.125f);
-      const uint32_t code =
-          __vimin3_u32(to_bits(fmaf(eighth, 16.0f, 0x1p23f)), to_bits(fmaf(eighth, 8.0f, 0x1p23f + 2)),
-                       to_bits(fmaf(eighth, 0x1.333332p1f, 0x1p23f + 5)));
-      magnitudes = magnitudes * 16 + code;
-      signs = __funnelshift_l(to_bits(values[i]), signs, 4);
-    }
-    // The bits of 2^23 shift out of the word for all but the last two codes added.
-    return (magnitudes - 17 * to_bits(0x1p23f)) | (signs & 0x88888888);
+    float eighths[8];
+    for (int i = 0; i < 8; ++i) eighths[i] = fabsf(values[i]) * 0.125f;
+    return pack_eighths(eighths, values);
 #else
     return pack_portably<E2M1>(values);
 #endif
