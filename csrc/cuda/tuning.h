@@ -1,5 +1,6 @@
 // Launch shapes. No value here changes a result.
-// Measured on an H100 80GB HBM3 with `python -m benchmarks`; other GPUs use them unmeasured.
+// Chosen by sweeping each on an H100 80GB HBM3, in bfloat16 at 1 to 16384 rows, apart from the masked steps
+// and the narrow rows, which were not swept. Other GPUs use the same values.
 #pragma once
 
 #include <cstdint>
