@@ -56,6 +56,13 @@ def test_scales_down_short_and_tall_columns(device, shape):
     check("dynamic_quantize_mxfp4", x, 7)
 
 
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("shape", [(32, 32), (33, 96), (70, 416), (3, 13, 160)], ids=str)
+def test_byte_scales_down_columns(device, format, shape):
+    for dtype, layout in [(torch.bfloat16, "column"), (torch.float32, "column_tma")]:
+        check("quantize_groups", data.noise(shape, dtype, device), format, layout=layout)
+
+
 @pytest.mark.parametrize("tile", [(3, 5), (128, 1), (64, 64), (256, 256)], ids=str)
 def test_tiles(device, tile):
     x = data.noise((260, 300), torch.float16, device)

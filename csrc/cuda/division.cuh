@@ -45,17 +45,18 @@ template <class Element>
 inline constexpr float kEncoderDivisor = 1;
 #endif
 
-// `divide` divides by the scale times `kEncoderDivisor`, since the software FP4 encoder takes eighths.
+// `divide(value, index)` divides by the scale times `kEncoderDivisor`, since the software FP4 encoder takes
+// eighths.
 template <class Element, class T, int N, class Divide>
 __device__ __forceinline__ Chunk<Element, N> encode_quotients(const Chunk<T, N>& chunk, Divide divide) {
   const Floats<N> values = chunk.widen();
   Floats<N> quotients;
   if constexpr (kEncoderDivisor<Element> == 1) {
-    for (int i = 0; i < N; ++i) quotients.at[i] = divide(values.at[i]);
+    for (int i = 0; i < N; ++i) quotients.at[i] = divide(values.at[i], i);
     return Chunk<Element, N>::narrow(quotients);
   } else {
     Chunk<Element, N> codes;
-    for (int i = 0; i < N; ++i) quotients.at[i] = divide(fabsf(values.at[i]));
+    for (int i = 0; i < N; ++i) quotients.at[i] = divide(fabsf(values.at[i]), i);
     for (int i = 0; i < N / 8; ++i)
       codes.words.at[i] = Element::pack_eighths(quotients.at + 8 * i, values.at + 8 * i);
     return codes;

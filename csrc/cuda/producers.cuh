@@ -11,6 +11,7 @@ struct ProducerOf {
   using T = Type;
   static constexpr bool kTakesMask = false;
   static constexpr bool kIsNorm = false;
+  static constexpr bool kIsPlainLoad = false;
   // Without fused kernels for irregular calls, those are stored and then quantized.
   static constexpr bool kFusesIrregular = true;
   // Values in a chunk: 16 bytes for each store, and 32 bytes of each input for a quantized one.
@@ -20,6 +21,7 @@ struct ProducerOf {
 
 template <class T>
 struct Load : ProducerOf<T> {
+  static constexpr bool kIsPlainLoad = true;
   Rows x;
 
   explicit Load(const Source& source) : x(source.x) {}
@@ -66,6 +68,7 @@ struct LoadE4M3 : ProducerOf<F32> {
 
 template <class T, class Function>
 struct Activate : Load<T> {
+  static constexpr bool kIsPlainLoad = false;
   static constexpr bool kFusesIrregular = false;
   using Load<T>::Load;
 

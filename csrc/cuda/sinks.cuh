@@ -20,6 +20,7 @@ struct SinkDefaults {
   static constexpr bool kHasGroups = false;
   static constexpr bool kTakesMask = false;
   static constexpr bool kIsShortcut = false;
+  static constexpr bool kHasByteScales = false;
   static constexpr int kGroupSize = 0;  // if it is known when compiling
 
   __device__ __forceinline__ float global_scale(int64_t) const { return 1.0f; }
@@ -54,6 +55,7 @@ struct Quantize {
   static constexpr bool kHasGroups = true;
   static constexpr bool kTakesMask = !Format::kHasCodes;
   static constexpr bool kIsSigned = Rule::kHasOffset;
+  static constexpr bool kHasByteScales = Rule::kIsAlwaysPowerOfTwo || Rule::kHasGlobalScale;
   static constexpr int kGroupSize = IsUsual ? Format::kGroupSize : 0;
   // Such a sink only saves time: the general one can do all that it does.
   static constexpr bool kIsShortcut = IsUsual && Format::kHasAnyGroupSize;
@@ -112,17 +114,21 @@ struct Quantize {
     return Divisor::of(range.magnitude() == 0 ? 1.0f : scale);
   }
 
+  static __device__ __forceinline__ float exact_inverse(const Scale& power_of_two) {
+    return Rule::inverse(power_of_two) * (1 / kEncoderDivisor<Element>);
+  }
+
   template <class T, int N>
   __device__ __forceinline__ Chunk<Element, N> encode(const Chunk<T, N>& chunk, const Scale& scale,
                                                       Range range) const {
     Chunk<Element, N> packed = {};
     if constexpr (Rule::kIsAlwaysPowerOfTwo) {
-      const float inverse = Rule::inverse(scale) * (1 / kEncoderDivisor<Element>);
-      packed = encode_quotients<Element>(chunk, [&](float value) { return value * inverse; });
+      const float inverse = exact_inverse(scale);
+      packed = encode_quotients<Element>(chunk, [&](float value, int) { return value * inverse; });
       for (uint32_t& word : packed.words.at) word = scale.is_usable ? word : 0;
     } else if (__builtin_expect(is_quick(scale, range), 1)) {
       const Divisor divisor = quick_divisor(scale.value * kEncoderDivisor<Element>, range);
-      packed = encode_quotients<Element>(chunk, [&](float value) {
+      packed = encode_quotients<Element>(chunk, [&](float value, int) {
         return kIsSigned ? add_offset(divisor.quotient(value), scale.offset) : divisor.quotient(value);
       });
     } else if (scale.is_usable) {
@@ -143,7 +149,7 @@ struct Quantize {
     if (!group.is_first_lane) return;
     char* address = group.scale;
     __builtin_assume(__isGlobal(address));
-    if constexpr (Rule::kIsAlwaysPowerOfTwo || Rule::kHasGlobalScale)
+    if constexpr (kHasByteScales)
       scales.store_byte(address, group.is_last, scale.stored);
     else if constexpr (kIsShortcut)
       global_at<uint32_t>(address) = scale.stored;

@@ -7,9 +7,10 @@
 
 namespace quantops::cuda::tuning {
 
-// Chunk kernels: threads in a block, and the same for grids that do not fill the GPU.
+// Chunk kernels: threads in a block, and the same for grids that do not fill the GPU. Gated quantizers take
+// the smaller block too, which was measured on an H200.
 inline constexpr int kChunkThreads = 256;
-inline constexpr int kSmallGridChunkThreads = 128;
+inline constexpr int kFewChunkThreads = 128;
 inline constexpr int kSmallGridThreads = 32768;
 
 // With rows to skip, a thread takes several chunks, so that fewer blocks start only to end.

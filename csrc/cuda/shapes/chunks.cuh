@@ -33,7 +33,7 @@ struct PaddingBlocks {
 // Without groups, each chunk counts as one.
 struct ChunkGrid {
   int64_t first_row;
-  uint32_t slots, slots_per_row;
+  uint32_t rows, slots, slots_per_row;
   Divider32 by_slots_per_row;
   uint32_t last_group;
   int group_size, last_group_size, lanes_log2;
@@ -58,6 +58,28 @@ inline constexpr bool kHasIrregularKernel =
 template <class Producer, class Sink>
 inline constexpr bool kHasSteps = Producer::kTakesMask && (!Sink::kHasGroups || Sink::kGroupSize != 0);
 
+// Along a row, every column-major scale would be a write to a sector of its own, which is slow when scales
+// are as dense as the one-byte ones. There a warp takes a few chunks from each of a stack of rows.
+inline constexpr int kStackRows = 4;
+inline constexpr int kStackLanes = kWarpSize / kStackRows;
+inline constexpr int kFewestRowsToStack = 32;
+
+template <class Producer, class Sink>
+inline constexpr bool kHasStackedKernel =
+    Producer::kIsPlainLoad && Sink::kHasByteScales && Sink::kGroupSize != 0;
+
+struct Slot {
+  uint32_t row, in_row;
+};
+
+template <bool IsStacked>
+__device__ __forceinline__ Slot locate_slot(const ChunkGrid& grid, uint32_t slot) {
+  const uint32_t in_stacks = IsStacked ? slot / kWarpSize * kStackLanes + slot % kStackLanes : slot;
+  const uint32_t stack = grid.by_slots_per_row.divide(in_stacks);
+  return {IsStacked ? stack * kStackRows + slot % kWarpSize / kStackLanes : stack,
+          in_stacks - stack * grid.slots_per_row};
+}
+
 // Whether all of a block's rows are skipped, for blocks of at most 32 rows.
 __device__ __forceinline__ bool skips_block(const ChunkGrid& grid, const RowMask& mask) {
   const uint32_t size = grid.steps * blockDim.x, first_slot = blockIdx.x * size;
@@ -69,7 +91,7 @@ __device__ __forceinline__ bool skips_block(const ChunkGrid& grid, const RowMask
 }
 
 // Left to choose, the compiler gives irregular kernels with wide inputs too few registers, and spills.
-template <int N, bool IsRegular, class Producer, class Sink, class Mask>
+template <int N, bool IsRegular, class Producer, class Sink, class Mask, bool IsStacked = false>
 __global__ void __launch_bounds__(
     512, !IsRegular && (Producer::T::kBits == 32 || (Producer::kTakesMask && Sink::kHasGroups)) ? 2 : 0)
     chunk_kernel(const __grid_constant__ ChunkGrid grid, const __grid_constant__ Producer producer,
@@ -88,9 +110,9 @@ __global__ void __launch_bounds__(
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     const uint32_t slot = (blockIdx.x * steps + step) * blockDim.x + threadIdx.x;
-    if (slot >= grid.slots) return;
-    const uint32_t row = grid.by_slots_per_row.divide(slot);
-    const uint32_t in_row = slot - row * grid.slots_per_row;
+    if (!IsStacked && slot >= grid.slots) return;
+    const auto [row, in_row] = locate_slot<IsStacked>(grid, slot);
+    if (IsStacked && row >= grid.rows) return;
     const uint32_t index = in_row >> lanes_log2;
     const int in_group = (in_row & ((1 << lanes_log2) - 1)) * N;
     const bool is_last = index == grid.last_group;
@@ -153,10 +175,20 @@ bool launch_chunks(const Source& source, const Sink& sink, Runtime& runtime, int
   const int64_t rows_at_once = source.rows < kMostSlots && source.rows * slots_per_row < kMostSlots
                                    ? source.rows
                                    : kMostSlots / slots_per_row;
+  bool stacks = false;
+  if constexpr (kHasStackedKernel<Producer, Sink>) {
+    stacks = regular && sink.scales.packing == Packing::kStrided &&
+             sink.scales.rows.stride < sink.scales.group_stride && rows_at_once >= kFewestRowsToStack;
+    if (stacks) kernel = chunk_kernel<N, true, Producer, Sink, Mask, true>;
+  }
+  const bool is_heavy = Producer::kTakesMask && Sink::kHasGroups && !grid.has_mask;
   for (grid.first_row = 0; grid.first_row < source.rows; grid.first_row += rows_at_once) {
-    const int64_t slots = at_most(rows_at_once, source.rows - grid.first_row) * slots_per_row;
+    grid.rows = static_cast<uint32_t>(at_most(rows_at_once, source.rows - grid.first_row));
+    const int64_t slots =
+        stacks ? round_up(ceil_div(grid.rows, kStackRows) * slots_per_row, kStackLanes) * kStackRows
+               : grid.rows * slots_per_row;
     const int threads =
-        slots <= tuning::kSmallGridThreads ? tuning::kSmallGridChunkThreads : tuning::kChunkThreads;
+        is_heavy || slots <= tuning::kSmallGridThreads ? tuning::kFewChunkThreads : tuning::kChunkThreads;
     grid.slots = static_cast<uint32_t>(slots);
     const bool takes_steps = regular && kHasSteps<Producer, Sink> && grid.has_mask;
     grid.steps = takes_steps && slots >= tuning::kMaskedStepsFromThreads ? tuning::kMaskedSteps : 1;

@@ -142,26 +142,42 @@ __device__ __noinline__ float true_quotient(float dividend, float divisor) { ret
 template <class Sink>
 struct ColumnScales {
   using Element = typename Sink::Element;
-  Divisor divisors[N];
+  static constexpr bool kMultiplies = Sink::Rule::kIsAlwaysPowerOfTwo;
+  using Factor = std::conditional_t<kMultiplies, float, Divisor>;
+  Factor factors[N];
   float offsets[N];
   Words<N / kPerWord<Element>> mask;
+
+  static __device__ __forceinline__ Factor factor_of(const Scale& scale, Range range) {
+    if constexpr (kMultiplies)
+      return Sink::exact_inverse(scale);
+    else
+      return Sink::quick_divisor(scale.value, range);
+  }
 
   template <class T>
   __device__ __forceinline__ void write_codes(const Sink& sink, const Chunk<T, N>& chunk, auto place,
                                               bool is_quick) const {
-    Floats<N> values = chunk.widen();
+    Chunk<Element, N> packed;
+    if constexpr (kMultiplies)
+      packed = encode_quotients<Element>(chunk, [&](float value, int i) { return value * factors[i]; });
+    else
+      packed = divide(chunk.widen(), is_quick);
+    for (int i = 0; i < packed.kWords; ++i) packed.words.at[i] &= mask.at[i];
+    packed.store(sink.codes, place);
+  }
+
+  __device__ __forceinline__ Chunk<Element, N> divide(Floats<N> values, bool is_quick) const {
     if (__builtin_expect(is_quick, 1)) {
-      for (int i = 0; i < N; ++i) values.at[i] = divisors[i].quotient(values.at[i]);
+      for (int i = 0; i < N; ++i) values.at[i] = factors[i].quotient(values.at[i]);
     } else {
 #pragma unroll
-      for (int i = 0; i < N; ++i) values.at[i] = true_quotient(values.at[i], divisors[i].value());
+      for (int i = 0; i < N; ++i) values.at[i] = true_quotient(values.at[i], factors[i].value());
     }
     if constexpr (Sink::kIsSigned) {
       for (int i = 0; i < N; ++i) values.at[i] = add_offset(values.at[i], offsets[i]);
     }
-    auto packed = Chunk<Element, N>::narrow(values);
-    for (int i = 0; i < packed.kWords; ++i) packed.words.at[i] &= mask.at[i];
-    packed.store(sink.codes, place);
+    return Chunk<Element, N>::narrow(values);
   }
 };
 
@@ -169,7 +185,7 @@ template <class T, bool IsRegular, class Sink>
 __global__ void __launch_bounds__(kThreads, T::kBits == 16 && !Sink::kIsSigned ? 3 : 2)
     quantize_columns_kernel(const __grid_constant__ ColumnGrid grid, const __grid_constant__ Sink sink) {
   using Element = typename Sink::Element;
-  __shared__ Divisor divisors[kThreads];
+  __shared__ typename ColumnScales<Sink>::Factor factors[kThreads];
   __shared__ float offsets[kThreads];
   __shared__ bool is_usable[kThreads];
   const Strip<T, IsRegular> strip(grid);
@@ -193,7 +209,7 @@ __global__ void __launch_bounds__(kThreads, T::kBits == 16 && !Sink::kIsSigned ?
                      {tile, 1, has_column && strip.slab == 0 && col == tile * grid.tile_cols, false,
                       sink.scales.at(strip.band, tile)},
                      scale);
-    divisors[threadIdx.x] = Sink::quick_divisor(scale.value, range);
+    factors[threadIdx.x] = ColumnScales<Sink>::factor_of(scale, range);
     offsets[threadIdx.x] = scale.offset;
     is_usable[threadIdx.x] = scale.is_usable;
     is_quick = sink.is_quick(scale, range) || !scale.is_usable;
@@ -204,7 +220,7 @@ __global__ void __launch_bounds__(kThreads, T::kBits == 16 && !Sink::kIsSigned ?
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     constexpr uint32_t kCodeMask = (1u << Element::kBits) - 1;
-    scales.divisors[i] = divisors[strip.offset + i];
+    scales.factors[i] = factors[strip.offset + i];
     scales.offsets[i] = offsets[strip.offset + i];
     if (is_usable[strip.offset + i])
       scales.mask.at[i / kPerWord<Element>] |= kCodeMask << (i % kPerWord<Element> * Element::kBits);

@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kMostThreads)
 
   Chunk<T, N> chunks[Chunks] = {};
   using Fetched = decltype(producer.template fetch<N>(place_of(0)));
-  if constexpr (sizeof(Fetched) <= 32) {
+  if constexpr (sizeof(Fetched) * Chunks <= (Producer::kIsNorm || !IsRegular ? 96 : 128)) {
     // Without a branch between them, all the loads are in flight together.
     Fetched fetched[Chunks];
 #pragma unroll
