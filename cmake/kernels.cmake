@@ -27,9 +27,10 @@ function(quantops_add_loops isa)
   target_link_libraries(quantops_kernels PRIVATE quantops_${isa})
 endfunction()
 
-# The linker keeps the first copy of an inline function, so the copies that need AVX2 go last.
+# The linker keeps the first copy of an inline function, so the copies that need more instructions go last.
 quantops_add_loops(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   quantops_add_loops(avx2 -mavx2 -mfma -mf16c)
-  target_compile_definitions(quantops_host PRIVATE QUANTOPS_WITH_AVX2)
+  quantops_add_loops(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  target_compile_definitions(quantops_host PRIVATE QUANTOPS_WITH_AVX)
 endif()

@@ -12,6 +12,9 @@ extern const Backend kLoops;
 namespace avx2 {
 extern const Backend kLoops;
 }
+namespace avx512 {
+extern const Backend kLoops;
+}
 
 namespace {
 
@@ -20,13 +23,17 @@ struct Choice {
   const Backend* loops;
 };
 
+// QUANTOPS_CPU names the widest build to consider.
 Choice choose() {
-#if defined(QUANTOPS_WITH_AVX2)
-  const char* forced = std::getenv("QUANTOPS_CPU");
-  const bool wants_portable = forced != nullptr && std::string_view(forced) == "portable";
-  if (!wants_portable && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-      __builtin_cpu_supports("f16c")) {
-    return {"avx2", &avx2::kLoops};
+#if defined(QUANTOPS_WITH_AVX)
+  const char* setting = std::getenv("QUANTOPS_CPU");
+  const std::string_view limit = setting != nullptr ? setting : "";
+  const bool has_avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
+  const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (has_avx2 && limit != "portable") {
+    return has_avx512 && limit != "avx2" ? Choice{"avx512", &avx512::kLoops} : Choice{"avx2", &avx2::kLoops};
   }
 #endif
   return {"portable", &portable::kLoops};

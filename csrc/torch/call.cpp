@@ -5,6 +5,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <sys/mman.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include <bit>
@@ -18,6 +19,15 @@ namespace {
 // Torch cannot copy every one-byte float type on every device.
 Tensor copyable(const Tensor& tensor) {
   return tensor.element_size() == 1 && !tensor.is_neg() ? tensor.view(at::kByte) : tensor;
+}
+
+// Faulting a large new result in 4 KB at a time takes several times as long as computing it.
+void ask_for_huge_pages(const c10::Storage& storage) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (storage.nbytes() < 2 * kHugePage) return;
+  const auto start = reinterpret_cast<uintptr_t>(storage.data());
+  const uintptr_t first = (start + kHugePage - 1) & -kHugePage, end = (start + storage.nbytes()) & -kHugePage;
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);  // a refusal only costs time
 }
 
 }  // namespace
@@ -64,7 +74,10 @@ Tensor Call::allocate(c10::SymIntArrayRef shape, ScalarType dtype) const {
   c10::Allocator* allocator =
       is_cuda ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
   const c10::DispatchKeySet keys(is_cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
-  return at::detail::empty_generic(c10::asIntArrayRefUnchecked(shape), allocator, keys, dtype, std::nullopt);
+  Tensor tensor =
+      at::detail::empty_generic(c10::asIntArrayRefUnchecked(shape), allocator, keys, dtype, std::nullopt);
+  if (!is_cuda) ask_for_huge_pages(tensor.storage());
+  return tensor;
 }
 
 const Tensor& Call::take_buffer(c10::SymIntArrayRef shape, ScalarType dtype, InPlace in_place) {
