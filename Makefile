@@ -39,8 +39,10 @@ demo: install ## Run an MLP's activation and quantization steps on real activati
 test: install $(VENV)/test.installed ## Run the tests, on CPU and on the GPU if there is one
 	$(PYTEST) -m 'not interop' $(ARGS)
 
-test-portable: install $(VENV)/test.installed ## Test the CPU loops that do without AVX2
-	QUANTOPS_CPU=portable $(PYTEST) --device cpu -m sanitize $(ARGS)
+test-portable: install $(VENV)/test.installed ## Test the CPU loops that do without AVX-512, and without AVX2
+	for loops in avx2 portable; do \
+		QUANTOPS_CPU=$$loops $(PYTEST) --device cpu tests/operators tests/test_kernel_shapes.py $(ARGS) || exit; \
+	done
 
 test-interop: install $(VENV)/test.installed $(VENV)/interop.installed ## Compare with other libraries on a real model (downloads it)
 	$(PYTEST) -m interop $(ARGS)
@@ -73,7 +75,7 @@ sanitize-cpu: $(VENV)/build.installed $(VENV)/test.installed ## Run the CPU back
 	@export QUANTOPS_CUDA=OFF QUANTOPS_SANITIZE=ON; $(call pip_install,build/sanitize,--upgrade --target build/sanitize/site)
 	export PYTHONPATH=$(abspath build/sanitize/site) ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1; \
 	runtime="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"; \
-	for loops in "" portable; do \
+	for loops in "" avx2 portable; do \
 		QUANTOPS_CPU=$$loops LD_PRELOAD=$$runtime $(PYTEST) --capture=sys --device cpu -m sanitize $(ARGS) || exit; \
 	done
 

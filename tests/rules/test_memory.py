@@ -1,6 +1,9 @@
 """Every operator takes any strides and offsets, defines every byte and writes nowhere else."""
 
 import math
+import mmap
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -139,3 +142,19 @@ def test_column_slices_of_one_buffer(device):
         call.verify(buffers)
     assert_same_bytes(first, x)
     wide.assert_guards_intact()
+
+
+def test_only_a_new_cpu_result_is_advised_to_use_huge_pages():
+    def is_advised(tensor):
+        middle = tensor.data_ptr() + tensor.nbytes // 2
+        for mapping in re.split(r"\n(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text()):
+            start, end = (int(address, 16) for address in mapping.split()[0].split("-"))
+            if start <= middle < end:
+                return "hg" in mapping.partition("VmFlags:")[2].split()
+        raise AssertionError("the tensor is in no mapping")
+
+    x = torch.ones(1 << 24)
+    buffer = torch.frombuffer(mmap.mmap(-1, x.nbytes), dtype=x.dtype)
+    torch.ops.quantops.relu2.out(x, output=buffer)
+    assert not is_advised(buffer)
+    assert is_advised(torch.ops.quantops.relu2(x)) == Path("/sys/kernel/mm/transparent_hugepage").exists()

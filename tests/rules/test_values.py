@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from quantops import _info
 from tests.oracle import Bounded
 from tests.oracle.groups import FORMATS
 from tests.support import data
@@ -12,7 +11,6 @@ from tests.support.asserts import assert_same_bytes, assert_same_results
 from tests.support.calls import check
 from tests.support.catalog import SAMPLES
 from tests.support.convert import as_bits, to_numpy
-from tests.support.process import run_in_new_process
 
 each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=str)
 
@@ -86,14 +84,3 @@ def test_one_thread_gives_the_bytes_of_many(sample):
         assert_same_results(call.run(), serial, repr(call))
     finally:
         torch.set_num_threads(threads)
-
-
-def check_every_sample_on_the_portable_loops():
-    assert _info.cpu_instruction_set() == "portable"
-    for sample in SAMPLES:
-        for dtype in data.FLOAT_DTYPES:
-            sample.call("cpu", dtype, 9, 288).check()
-
-
-def test_the_portable_cpu_loops_match_the_oracle():
-    run_in_new_process(check_every_sample_on_the_portable_loops, QUANTOPS_CPU="portable")

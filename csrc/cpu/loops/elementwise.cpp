@@ -4,11 +4,36 @@
 #include "cpu/loops/convert.h"
 #include "cpu/loops/parallel.h"
 #include "cpu/loops/producers.h"
+#include "cpu/loops/vectors.h"
 
 namespace quantops::cpu::QUANTOPS_ISA {
 namespace {
 
 constexpr int64_t kSpanWidth = 16 * kBlock;
+
+template <class Element>
+void quantize_static_span(const Source& source, const StaticQuantization& job, Span span) {
+  const RowProducer producer(source, span.row);
+  Block values, scales, offsets;
+  for_each_block(span, [&](int64_t col, int64_t count) {
+    producer.produce(col, count, values);
+    const auto refresh = [&](const Broadcast& operand, float* block) {
+      if (operand.is_per_column || col == span.begin) widen(operand, span.row, col, count, block);
+    };
+    refresh(job.scale, scales);
+    if constexpr (kIsInteger<Element>) refresh(job.offset, offsets);
+    const Stream<Element> codes(job.codes.data + span.row * job.codes.stride, col);
+    for_each_vector(count, [&, codes](int64_t i, auto lanes) {
+      Floats quotients = load(values + i, lanes) / load(scales + i, lanes);
+      if constexpr (kIsInteger<Element>) {
+        const Floats offset = load(offsets + i, lanes);
+        quotients = from_lanes<Floats>(
+            [&](int lane) { return add_offset(zero_if_nan(quotients[lane]), offset[lane]); });
+      }
+      codes.write(i, lanes, quotients);
+    });
+  });
+}
 
 }  // namespace
 
@@ -22,32 +47,16 @@ void store(const Source& source, Rows output, Runtime& runtime) {
       return;
     }
     const RowProducer producer(source, span.row);
-    for_each_block(span, [&](int64_t col, int64_t count) {
-      float values[kBlock];
-      producer.produce(col, count, values);
-      narrow(source.dtype, values, count, row, col);
-    });
+    for_each_block(span, [&](int64_t col, int64_t count) { producer.store(col, count, row); });
   };
   for_each_span(runtime, source, width, [&] { return store_span; });
 }
 
 void quantize_static(const Source& source, const StaticQuantization& job, Runtime& runtime) {
-  const bool is_integer = job.element == DType::kInt8 || job.element == DType::kUInt8;
-  const auto quantize_span = [&](Span span) {
-    const RowProducer producer(source, span.row);
-    for_each_block(span, [&](int64_t col, int64_t count) {
-      float values[kBlock], other[kBlock];
-      producer.produce_rounded(col, count, values);
-      widen(job.scale, span.row, col, count, other);
-      for (int64_t i = 0; i < count; ++i) values[i] /= other[i];
-      if (is_integer) {
-        widen(job.offset, span.row, col, count, other);
-        for (int64_t i = 0; i < count; ++i) values[i] = add_offset(zero_if_nan(values[i]), other[i]);
-      }
-      narrow(job.element, values, count, job.codes.data + span.row * job.codes.stride, col);
-    });
-  };
-  for_each_span(runtime, source, kSpanWidth, [&] { return quantize_span; });
+  select(ByteElements{}, job.element, [&]<class Element>(Element) {
+    const auto quantize_span = [&](Span span) { quantize_static_span<Element>(source, job, span); };
+    for_each_span(runtime, source, kSpanWidth, [&] { return quantize_span; });
+  });
 }
 
 }  // namespace quantops::cpu::QUANTOPS_ISA

@@ -1,7 +1,7 @@
 // Measuring a group and dividing it by its scale.
 #pragma once
 
-#include "cpu/loops/loops.h"
+#include "cpu/loops/vectors.h"
 
 namespace quantops::cpu::QUANTOPS_ISA {
 
@@ -24,40 +24,97 @@ QUANTOPS_INLINE Range range_of(const float* values, int64_t count) {
   }
 }
 
-// One array for each field, so that loops over scales vectorise.
-template <int Count>
-class Scales {
+QUANTOPS_INLINE Words larger(Words a, Words b) { return a > b ? a : b; }
+
+// Takes a vector of values into a range for each lane.
+template <class Format>
+QUANTOPS_INLINE void widen_ranges(Words& above, Words& below, Floats values) {
+  const Words magnitudes = Words(values) & kMagnitudeMask;
+  if constexpr (Format::Rule::kHasOffset) {
+    above = larger(above, Words(values) == magnitudes ? magnitudes : 0);
+    below = larger(below, Words(values) == magnitudes ? 0 : magnitudes);
+  } else {
+    above = larger(above, magnitudes);
+  }
+}
+
+// The ranges of up to `Count` adjacent groups.
+template <class Format, int Count>
+class Ranges {
  public:
-  QUANTOPS_INLINE void set(int64_t i, const Scale& scale) {
-    values_[i] = scale.value, offsets_[i] = scale.offset;
-    stored_[i] = scale.stored, is_usable_[i] = scale.is_usable;
+  template <class Size>
+  QUANTOPS_INLINE Ranges(const float* values, int64_t groups, Size size) {
+    if (size % kLanes != 0 || groups < kLanes / 4) {
+      for (int64_t g = 0; g < groups; ++g) set(g, range_of<Format>(values + g * size, size));
+      return;
+    }
+    // A range for each lane of each group. Halving them all together beats reducing each group across lanes.
+    for (int64_t g = 0; g < groups; ++g) {
+      Words above = {}, below = {};
+      for (int64_t i = 0; i < size; i += kLanes)
+        widen_ranges<Format>(above, below, load(values + g * size + i, kWhole));
+      std::memcpy(above_ + g * kLanes, &above, sizeof above);
+      if constexpr (Format::Rule::kHasOffset) std::memcpy(below_ + g * kLanes, &below, sizeof below);
+    }
+    merge_lanes(above_, groups);
+    if constexpr (Format::Rule::kHasOffset) merge_lanes(below_, groups);
   }
 
-  QUANTOPS_INLINE Scale operator[](int64_t i) const {
-    return {values_[i], stored_[i], is_usable_[i] != 0, offsets_[i]};
+  QUANTOPS_INLINE Range operator[](int64_t g) const {
+    return {above_[g], Format::Rule::kHasOffset ? below_[g] : 0};
   }
 
  private:
-  float values_[Count], offsets_[Count];
-  uint32_t stored_[Count], is_usable_[Count];
+  QUANTOPS_INLINE void set(int64_t g, Range range) { above_[g] = range.above, below_[g] = range.below; }
+
+  // Leaves the largest lane of vector `g` at index `g`.
+  static QUANTOPS_INLINE void merge_lanes(uint32_t* magnitudes, int64_t vectors) {
+    const Words even = from_lanes<Words>([](int lane) { return 2 * lane; });
+    for (int step = 1; step < kLanes; step *= 2) {
+      const int64_t last = vectors - 1;
+      vectors = ceil_div(vectors, 2);
+      for (int64_t v = 0; v < vectors; ++v) {
+        Words first, second;
+        std::memcpy(&first, magnitudes + 2 * v * kLanes, sizeof first);
+        std::memcpy(&second, magnitudes + at_most(2 * v + 1, last) * kLanes, sizeof second);
+        const Words merged =
+            larger(__builtin_shuffle(first, second, even), __builtin_shuffle(first, second, even + 1));
+        std::memcpy(magnitudes + v * kLanes, &merged, sizeof merged);
+      }
+    }
+  }
+
+  alignas(kCacheLine) uint32_t above_[Count * kLanes], below_[Count * kLanes];
 };
 
-// The value to cast. Every element casts +0 to a zero byte.
-template <class Format>
-QUANTOPS_INLINE float scaled(float value, const Scale& scale) {
-  if constexpr (Format::Rule::kIsAlwaysPowerOfTwo)
-    value *= Format::Rule::inverse(scale);
-  else
-    value /= scale.value;
-  if constexpr (Format::Rule::kHasOffset) value = add_offset(value, scale.offset);
-  return from_bits(to_bits(value) & -uint32_t{scale.is_usable});
-}
+// The scales of up to `Count` groups or columns. One array for each field, so that loops vectorise.
+template <class Format, int Count>
+class Scales {
+ public:
+  QUANTOPS_INLINE void set(int64_t i, const Scale& scale) {
+    if constexpr (Rule::kIsAlwaysPowerOfTwo)
+      operands_[i] = Rule::inverse(scale);
+    else
+      operands_[i] = scale.value;
+    if constexpr (Rule::kHasOffset) offsets_[i] = scale.offset;
+    masks_[i] = -uint32_t{scale.is_usable};
+  }
 
-template <class Format>
-QUANTOPS_INLINE void apply_scale(float* values, int64_t count, const Scale scale) {
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < count; ++i) values[i] = scaled<Format>(values[i], scale);
-}
+  // The value to cast. Every element casts +0 to a zero byte.
+  QUANTOPS_INLINE float apply(int64_t i, float value) const {
+    value = Rule::kIsAlwaysPowerOfTwo ? value * operands_[i] : value / operands_[i];
+    if constexpr (Rule::kHasOffset) value = add_offset(value, offsets_[i]);
+    return from_bits(to_bits(value) & masks_[i]);
+  }
+
+  QUANTOPS_INLINE float offset(int64_t i) const { return Rule::kHasOffset ? offsets_[i] : 0; }
+
+ private:
+  using Rule = typename Format::Rule;
+
+  alignas(kCacheLine) float operands_[Count], offsets_[Count];
+  alignas(kCacheLine) uint32_t masks_[Count];
+};
 
 inline void apply_clamp(float* values, int64_t count, const ScaleOptions options) {
   if (!options.clamps) return;
@@ -65,9 +122,10 @@ inline void apply_clamp(float* values, int64_t count, const ScaleOptions options
 }
 
 template <class Format>
-QUANTOPS_INLINE void store_scale(const Quantization& job, int64_t band, int64_t group, const Scale& scale) {
-  job.scales.store(band, group, scale.stored);
-  if constexpr (Format::Rule::kHasOffset) job.offsets.store(band, group, static_cast<int32_t>(scale.offset));
+QUANTOPS_INLINE void store_scale(const Quantization& job, int64_t band, int64_t group, uint32_t stored,
+                                 float offset) {
+  job.scales.store(band, group, stored);
+  if constexpr (Format::Rule::kHasOffset) job.offsets.store(band, group, static_cast<int32_t>(offset));
 }
 
 }  // namespace quantops::cpu::QUANTOPS_ISA

@@ -14,20 +14,30 @@ class RowProducer {
  public:
   RowProducer(const Source& source, int64_t row);
 
-  // At most a block of values, not yet rounded to the source's dtype.
+  // At most a block of values, rounded to the source's dtype.
   void produce(int64_t col, int64_t count, float* values) const;
-  void produce_rounded(int64_t col, int64_t count, float* values) const;
+  // The same values, stored as that dtype.
+  void store(int64_t col, int64_t count, char* row) const;
 
  private:
+  template <class Type>
   void start_norm();
-  template <class Function>
-  void gate(int64_t col, int64_t count, float* values) const;
-  void add_gated(int64_t col, int64_t count, float* values) const;
+  // These call sink(index, lanes, values) on each vector, before rounding.
+  template <class Type, class Sink>
+  void compute(int64_t col, int64_t count, Sink sink) const;
+  template <class Type, class Function, class Sink>
+  void gate(int64_t col, int64_t count, Sink sink) const;
+  template <class Type, class Sink>
+  void add_gated(int64_t col, int64_t count, Sink sink) const;
+  // Calls body(stream) with the source's `factor`, in `Type` or float32.
+  template <class Type, class Body>
+  void with_factor(int64_t col, int64_t count, Body body) const;
   void dequantize(int64_t col, int64_t count, float* values) const;
+  void dequantize_static(int64_t col, int64_t count, float* values) const;
 
   const Source& source_;
   int64_t row_;
-  const char* x_;
+  char* x_;
   float inverse_rms_ = 0;
 };
 

@@ -13,16 +13,39 @@ namespace {
 constexpr int64_t kLongestBufferedGroup = 1 << 17;
 constexpr int64_t kGroupsAtOnce = 64;
 
+struct AlignedDelete {
+  void operator()(float* buffer) const { operator delete[](buffer, std::align_val_t{kCacheLine}); }
+};
+
+// One-byte scales come with short groups, so they are stored in runs where the layout has any.
+void store_bytes(const ScaleView view, int64_t row, int64_t first, int64_t count, const uint32_t* stored) {
+  char bytes[kGroupsAtOnce];
+  for (int64_t g = 0; g < count; ++g) bytes[g] = static_cast<char>(stored[g]);
+  int64_t g = 0;
+  if (view.packing == Packing::kStrided && view.group_stride == 1) {
+    std::memcpy(view.strided_at(row, first), bytes, count);
+    return;
+  }
+  if (view.packing != Packing::kStrided && first % 4 == 0) {
+    for (; g + 4 <= count; g += 4) std::memcpy(view.at(row, first + g), bytes + g, 4);
+  }
+  for (; g < count; ++g) view.store(row, first + g, stored[g]);
+}
+
 template <class Format>
 class SpanQuantizer {
  public:
   SpanQuantizer(const Source& source, const Quantization& job, int64_t group_size, int64_t step)
-      : source_(source), job_(job), group_size_(group_size), step_(step), buffer_(new float[step]) {}
+      : source_(source),
+        job_(job),
+        group_size_(group_size),
+        step_(step),
+        buffer_(new (std::align_val_t{kCacheLine}) float[step]) {}
 
   void operator()(Span span) {
     if (source_.mask.skips(span.row)) return skip(span);
     const RowProducer producer(source_, span.row);
-    if (source_.cols == 0) return quantize_groups(span.row, 0, 1, int64_t{0}, nullptr);
+    if (source_.cols == 0) return quantize_groups(span.row, 0, 1, int64_t{0}, nullptr, false);
     for_each_block(
         span, [&](int64_t col, int64_t count) { quantize(producer, span.row, col, count); }, step_);
   }
@@ -32,44 +55,73 @@ class SpanQuantizer {
 
   void quantize(const RowProducer& producer, int64_t row, int64_t first_col, int64_t count) {
     float* values = buffer_.get();
-    for_each_block({row, 0, count}, [&](int64_t i, int64_t length) {
-      producer.produce_rounded(first_col + i, length, values + i);
-    });
+    for_each_block({row, 0, count},
+                   [&](int64_t i, int64_t length) { producer.produce(first_col + i, length, values + i); });
     const int64_t first = first_col / group_size_, whole = count / group_size_, rest = count % group_size_;
-    // The usual sizes as constants, so that their short loops unroll.
-    if (group_size_ == 16)
-      quantize_groups(row, first, whole, std::integral_constant<int64_t, 16>{}, values);
-    else if (group_size_ == 32)
-      quantize_groups(row, first, whole, std::integral_constant<int64_t, 32>{}, values);
+    // Groups of whole vectors go straight to codes. Others are scaled in the buffer, and then cast.
+    const bool is_direct = group_size_ % kLanes == 0 && rest % kLanes == 0 && !job_.options.clamps;
+    const auto run = [&](int64_t skipped, int64_t groups, auto size) {
+      quantize_groups(row, first + skipped, groups, size, values + skipped * group_size_, is_direct);
+    };
+    // The format's usual size as a constant, so that short loops unroll.
+    if (constexpr int64_t kUsual = Format::kGroupSize; kUsual != 0 && group_size_ == kUsual)
+      run(0, whole, std::integral_constant<int64_t, kUsual>{});
     else
-      quantize_groups(row, first, whole, group_size_, values);
-    if (rest != 0) quantize_groups(row, first + whole, 1, rest, values + count - rest);
-    if constexpr (Format::kHasCodes) {
+      run(0, whole, group_size_);
+    if (rest != 0) run(whole, 1, rest);
+    if (Format::kHasCodes && !is_direct) {
       apply_clamp(values, count, job_.options);
-      narrow(Element::kId, values, count, job_.codes.data + row * job_.codes.stride, first_col);
+      narrow(Element::kId, values, count, codes_of(row), first_col);
     }
   }
 
   // Each step is a loop of its own, so that no group waits for another's divisions.
   template <class Size>
-  void quantize_groups(int64_t row, int64_t first, int64_t groups, Size size,
-                       float* __restrict values) const {
-    const Quantization job = job_;  // a local copy is not reloaded after every byte stored
-    const float global = job.global_scale.at(row);
-    uint32_t above[kGroupsAtOnce], below[kGroupsAtOnce];
-    Scales<kGroupsAtOnce> scales;
-    for (int64_t g = 0; g < groups; ++g) {
-      const Range range = range_of<Format>(values + g * size, size);
-      above[g] = range.above, below[g] = range.below;
+  void quantize_groups(int64_t row, int64_t first, int64_t groups, Size size, float* __restrict values,
+                       bool is_direct) const {
+    const Ranges<Format, kGroupsAtOnce> ranges(values, groups, size);
+    ScaleOptions options = job_.options;
+    const float global = job_.global_scale.at(row);
+    Scales<Format, kGroupsAtOnce> scales;
+    alignas(kCacheLine) uint32_t stored[kGroupsAtOnce];
+    const auto find_scales = [&]() __attribute__((always_inline)) {
+      for (int64_t g = 0; g < groups; ++g) {
+        Scale scale = Format::scale(ranges[g], options, global);  // g++ would keep a const one in memory
+        scales.set(g, scale);
+        stored[g] = scale.stored;
+      }
+    };
+    // The usual options get a copy of the loop in which they are known, since g++ vectorises no other.
+    if (Format::Rule::kHasGlobalScale ? Nvfp4Rule::is_valid(global)
+                                      : options.dtype == DType::kF32 && !options.is_power_of_two)
+      find_scales();
+    else
+      find_scales();
+    if (bytes_of(job_.scales.dtype) == 1) {
+      store_bytes(job_.scales, row, first, groups, stored);
+    } else {
+      const Quantization job = job_;  // a local copy is not reloaded after every scale stored
+      for (int64_t g = 0; g < groups; ++g)
+        store_scale<Format>(job, row, first + g, stored[g], scales.offset(g));
     }
-    for (int64_t g = 0; g < groups; ++g) {
-      scales.set(g, Format::scale({above[g], Format::Rule::kHasOffset ? below[g] : 0}, job.options, global));
+    if constexpr (!Format::kHasCodes) return;
+    if (!is_direct) {
+      for (int64_t g = 0; g < groups; ++g) {
+        for (int64_t i = g * size; i < (g + 1) * size; ++i) values[i] = scales.apply(g, values[i]);
+      }
+      return;
     }
-    for (int64_t g = 0; g < groups; ++g) store_scale<Format>(job, row, first + g, scales[g]);
-    if constexpr (Format::kHasCodes) {
-      for (int64_t g = 0; g < groups; ++g) apply_scale<Format>(values + g * size, size, scales[g]);
+    const Stream<Element> codes(codes_of(row), first * group_size_);
+    for (int64_t g = 0; g < groups; ++g) {
+      for (int64_t in_group = 0; in_group < size; in_group += kLanes) {
+        const int64_t i = g * size + in_group;
+        codes.write(i, kWhole,
+                    from_lanes<Floats>([&](int lane) { return scales.apply(g, values[i + lane]); }));
+      }
     }
   }
+
+  char* codes_of(int64_t row) const { return job_.codes.data + row * job_.codes.stride; }
 
   void skip(Span span) const {
     const int64_t end = span.end == source_.cols ? job_.scales.groups : span.end / group_size_;
@@ -86,7 +138,7 @@ class SpanQuantizer {
   const Quantization& job_;
   int64_t group_size_;
   int64_t step_;
-  std::unique_ptr<float[]> buffer_;
+  std::unique_ptr<float[], AlignedDelete> buffer_;
 };
 
 }  // namespace

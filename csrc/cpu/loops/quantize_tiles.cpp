@@ -41,7 +41,8 @@ class TileQuantizer {
     parallel_for(runtime_, tiles_, 16, [&](int64_t begin, int64_t end) {
       for (int64_t tile = begin; tile < end; ++tile) {
         scales_[tile] = Format::scale(ranges_[tile], job_.options, 1.0f);
-        store_scale<Format>(job_, tile / job_.scales.groups, tile % job_.scales.groups, scales_[tile]);
+        store_scale<Format>(job_, tile / job_.scales.groups, tile % job_.scales.groups, scales_[tile].stored,
+                            scales_[tile].offset);
       }
     });
     if constexpr (Format::kHasCodes) for_each_patch([&](const Patch& patch) { apply(patch); });
@@ -79,10 +80,10 @@ class TileQuantizer {
   }
 
   void measure(const Patch& patch) const {
-    float values[kBlock];
-    uint32_t above[kBlock] = {}, below[kBlock] = {};
+    Block values;
+    alignas(kCacheLine) uint32_t above[kBlock] = {}, below[kBlock] = {};
     for (int64_t row = patch.first_row; row < patch.end_row; ++row) {
-      RowProducer(source_, row).produce_rounded(patch.col, patch.count, values);
+      RowProducer(source_, row).produce(patch.col, patch.count, values);
       for (int64_t i = 0; i < patch.count; ++i) {
         const Range range = range_of<Format>(values + i, 1);
         above[i] = at_least(above[i], range.above);
@@ -98,14 +99,14 @@ class TileQuantizer {
   }
 
   void apply(const Patch& patch) const {
-    float values[kBlock];
-    Scales<kBlock> of_columns;
+    Block values;
+    Scales<Format, kBlock> of_columns;
     for_each_tile(patch, [&](int64_t tile, int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) of_columns.set(i, scales_[tile]);
     });
     for (int64_t row = patch.first_row; row < patch.end_row; ++row) {
-      RowProducer(source_, row).produce_rounded(patch.col, patch.count, values);
-      for (int64_t i = 0; i < patch.count; ++i) values[i] = scaled<Format>(values[i], of_columns[i]);
+      RowProducer(source_, row).produce(patch.col, patch.count, values);
+      for (int64_t i = 0; i < patch.count; ++i) values[i] = of_columns.apply(i, values[i]);
       apply_clamp(values, patch.count, job_.options);
       narrow(Format::Element::kId, values, patch.count, job_.codes.data + row * job_.codes.stride, patch.col);
     }
