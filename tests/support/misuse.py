@@ -34,7 +34,8 @@ def assert_refused(valid, argument, **changes):
 
 
 def _wrong_shape(tensor):
-    return (*tensor.shape[:-1], (tensor.shape[-1] if tensor.dim() else 0) + 1009)
+    # Never empty: for no rows, any empty tensor has one global scale for each.
+    return (*(size or 1 for size in tensor.shape[:-1]), (tensor.shape[-1] if tensor.dim() else 0) + 1009)
 
 
 def other_device(device):
