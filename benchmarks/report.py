@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks import chart, targets
+from benchmarks import chart, counters, targets
 from benchmarks.results import DIRECTORY, FLOOR, LEVEL, OURS, OUT_FORM, RELU, Record, Results
 from benchmarks.summary import figure
 
@@ -54,6 +54,22 @@ def _targets(gpu: Results, cpu: Results) -> str:
         misses += [(number, label, finding.text) for label, finding in judged if finding.met is False]
     text = _table(("", "Target", "Result"), rows)
     return text + "\n\n" + _table(("Target", "Case that misses", "Measured"), misses) if misses else text
+
+
+def _counters(launches: list[counters.Launch]) -> str:
+    header = ("Case", "Kernel", "Time", "DRAM %", "Issue %", "Occupancy %", "Registers", "Waves")
+    whole = ("dram_percent", "issue_percent", "occupancy_percent", "registers")
+    rows = [
+        (
+            k["case"],
+            f"`{k['kernel']}`",
+            figure(k["ns"] / 1e3),
+            *(round(k[name]) for name in whole),
+            figure(k["waves"]),
+        )
+        for k in launches
+    ]
+    return _table(header, rows)
 
 
 def _standing(gpu: Results, cpu: Results) -> str:
@@ -195,6 +211,7 @@ def write_report(results: Path, repository: Path) -> None:
     sections = {
         "runs": _runs(gpu, cpu),
         "targets": _targets(gpu, cpu),
+        "counters": _counters(counters.load(results)),
         "standing": _standing(gpu, cpu),
         "chart": _chart(gpu, repository / "docs"),
         "rows-16384": _large(_at(gpu, "table", 16384)),

@@ -17,7 +17,7 @@ MAX_DECODE_ROWS = 256
 DECODE_CALLS, DECODE_REPLAYS = 64, 15
 MIN_LARGE_CALLS, LARGE_REPLAYS = 6, 5
 ROTATION_BYTES = 600e6
-CPU_MIN_CALLS, CPU_SECONDS = 5, 0.3
+CPU_MIN_CALLS, CPU_SECONDS = 10, 2.0
 
 
 class Timer(Protocol):
@@ -25,7 +25,7 @@ class Timer(Protocol):
         """How many separate sets of inputs `time` wants."""
 
     def time(self, calls: Sequence[Call], rows: int) -> float:
-        """Median microseconds for one call, given a call for each set of inputs."""
+        """Microseconds for one call, given a call for each set of inputs."""
 
     def release(self) -> None:
         """Gives cached memory back to other processes."""
@@ -36,7 +36,7 @@ def make_timer(device: str) -> Timer:
 
 
 class GraphTimer:
-    """Device time, from replays of a CUDA graph."""
+    """Median device time, from replays of a CUDA graph."""
 
     def __init__(self) -> None:
         # The default stream cannot be captured.
@@ -86,7 +86,10 @@ class GraphTimer:
 
 
 class WallTimer:
-    """Wall-clock time of CPU calls, allocation of their results included."""
+    """Wall-clock time of CPU calls, allocation of their results included.
+
+    The fastest call counts: on a shared host the median doubles for seconds at a time.
+    """
 
     def sets(self, rows: int, read_bytes: int) -> int:
         return 1
@@ -96,7 +99,7 @@ class WallTimer:
         seconds: list[float] = []
         while len(seconds) < CPU_MIN_CALLS or sum(seconds) < CPU_SECONDS:
             seconds.append(wall_seconds(calls[0], "cpu"))
-        return statistics.median(seconds) * 1e6
+        return min(seconds) * 1e6
 
     def release(self) -> None:
         pass

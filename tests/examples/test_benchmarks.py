@@ -1,5 +1,7 @@
 """The benchmark's cases, checks and reports, at sizes that take milliseconds."""
 
+import csv
+import io
 import json
 import shutil
 import subprocess
@@ -10,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import calls, checks, formulas, targets, works
+from benchmarks import calls, checks, counters, formulas, targets, works
 from benchmarks.cases import Case, all_cases
 from benchmarks.report import CHART, write_report
 from benchmarks.results import FLOOR, OURS, Record, Results
@@ -99,6 +101,19 @@ def test_merging_replaces_our_time_and_keeps_the_peers(tmp_path):
     assert merged.suite("table")[0].us == {OURS: 90, FLOOR: 95, "torch.compile": 400}
     with pytest.raises(SystemExit, match="another device"):
         merged.merge(Results("another device", []))
+
+
+def test_counters_are_read_from_ncus_raw_page():
+    header = ["thread Domain:Push/Pop_Range:PL_Type", "Kernel Name", *counters.METRICS.values()]
+    numbers = ["105,792", "83.1", "70.38", "61.5", "73,990,144", "35", "36.2"]
+    launch = ['7  "<default domain>:NVFP4, width 512 [16384x512]:none:none" ', "void chunk_kernel<16>(T3)"]
+    page = io.StringIO("==PROF== Connected\n")
+    page.seek(0, io.SEEK_END)
+    rows = [header, ["unit"] * len(header), launch + numbers, ["", "fill(int)", *numbers]]
+    csv.writer(page, quoting=csv.QUOTE_ALL).writerows(rows)
+    (parsed,) = counters.parse(page.getvalue())
+    assert (parsed["case"], parsed["kernel"]) == ("NVFP4, width 512 [16384x512]", "chunk_kernel")
+    assert (parsed["ns"], parsed["issue_percent"], parsed["waves"]) == (105792, 70.38, 36.2)
 
 
 def test_report_fills_every_marked_section(tmp_path):
