@@ -7,10 +7,9 @@ import torch
 
 from benchmarks import calls
 from benchmarks.cases import all_cases
+from benchmarks.measure import SUITES_WITH_FLOOR
 from benchmarks.results import Results
 from benchmarks.targets import missed
-
-KERNEL_SUITES = ("table", "decode", "cliffs")
 
 
 def main() -> None:
@@ -19,7 +18,7 @@ def main() -> None:
     results = Results.load(parser.parse_args().results)
     for case in all_cases():
         record = results.records.get((case.suite, case.name, case.rows))
-        if case.suite in KERNEL_SUITES and record and missed(record, results):
+        if case.suite in SUITES_WITH_FLOOR and record and missed(record, results):
             call = calls.timed_call(case.work, case.arguments("cuda"))
             with torch.cuda.profiler.profile(), torch.cuda.nvtx.range(record.label):
                 call()

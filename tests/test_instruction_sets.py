@@ -18,7 +18,7 @@ NARROWER = BUILDS[: BUILDS.index(_info.cpu_instruction_set())]
 def checked_results():
     # The second width leaves a part of a vector, in a row's second block.
     return [
-        sample.call("cpu", dtype, 3, width).check()
+        sample.call("cpu", dtype, 9, width).check()
         for sample in SAMPLES
         for dtype in data.FLOAT_DTYPES
         for width in ((288,) if sample.operator == "fp4_quantize" else (288, 2094))

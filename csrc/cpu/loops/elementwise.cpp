@@ -22,7 +22,7 @@ void quantize_static_span(const Source& source, const StaticQuantization& job, S
     };
     refresh(job.scale, scales);
     if constexpr (kIsInteger<Element>) refresh(job.offset, offsets);
-    const Stream<Element> codes(job.codes.data + span.row * job.codes.stride, col);
+    const Stream<Element> codes(job.codes.at<Element>(span.row, 0), col);
     for_each_vector(count, [&, codes](int64_t i, auto lanes) {
       Floats quotients = load(values + i, lanes) / load(scales + i, lanes);
       if constexpr (kIsInteger<Element>) {

@@ -73,13 +73,14 @@ template <class Type, class Function, class Sink>
 void RowProducer::gate(int64_t col, int64_t count, Sink sink) const {
   const auto run = [&](auto gates, auto ups) {
     for_each_vector(count, [=, has_limit = source_.has_limit, limit = source_.limit](int64_t i, auto lanes) {
-      Floats gate = gates.read(i, lanes), up = ups.read(i, lanes);
-      if (has_limit) {
-        gate = from_lanes<Floats>([&](int lane) { return at_most(gate[lane], limit); });
-        up = from_lanes<Floats>([&](int lane) { return clamp(up[lane], -limit, limit); });
-      }
-      sink(i, lanes,
-           from_lanes<Floats>([&](int lane) { return apply_gated<Function>(gate[lane], up[lane]); }));
+      const Floats gate = gates.read(i, lanes), up = ups.read(i, lanes);
+      const auto plain = [&](int lane) { return apply_gated<Function>(gate[lane], up[lane]); };
+      const auto limited = [&](int lane) {
+        float limited_gate = gate[lane], limited_up = up[lane];
+        apply_limit(limited_gate, limited_up, limit);
+        return apply_gated<Function>(limited_gate, limited_up);
+      };
+      sink(i, lanes, has_limit ? from_lanes<Floats>(limited) : from_lanes<Floats>(plain));
     });
   };
   if constexpr (Function::kInterleaved) {

@@ -71,7 +71,7 @@ class SpanQuantizer {
     if (rest != 0) run(whole, 1, rest);
     if (Format::kHasCodes && !is_direct) {
       apply_clamp(values, count, job_.options);
-      narrow(Element::kId, values, count, codes_of(row), first_col);
+      narrow(Element::kId, values, count, job_.codes.at<Element>(row, 0), first_col);
     }
   }
 
@@ -111,7 +111,7 @@ class SpanQuantizer {
       }
       return;
     }
-    const Stream<Element> codes(codes_of(row), first * group_size_);
+    const Stream<Element> codes(job_.codes.at<Element>(row, 0), first * group_size_);
     for (int64_t g = 0; g < groups; ++g) {
       for (int64_t in_group = 0; in_group < size; in_group += kLanes) {
         const int64_t i = g * size + in_group;
@@ -120,8 +120,6 @@ class SpanQuantizer {
       }
     }
   }
-
-  char* codes_of(int64_t row) const { return job_.codes.data + row * job_.codes.stride; }
 
   void skip(Span span) const {
     const int64_t end = span.end == source_.cols ? job_.scales.groups : span.end / group_size_;

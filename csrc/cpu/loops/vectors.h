@@ -157,12 +157,11 @@ QUANTOPS_INLINE Floats load(const void* from, Lanes lanes) {
   return decode<Type>(packed);
 }
 
-// A spare nibble is 0.
+// After an odd count of four-bit codes, the spare nibble is the next lane's: 0 if that came from `load`.
 template <class Type = F32, class Lanes>
 QUANTOPS_INLINE void save(void* to, Lanes lanes, Floats values) {
   const Packed<Type::kBits> packed = encode<Type>(values);
   std::memcpy(to, &packed.bytes, ceil_div(lanes * Type::kBits, 8));
-  if (Type::kBits == 4 && lanes % 2 != 0) static_cast<uint8_t*>(to)[lanes / 2] &= 15;
 }
 
 // Part of a tensor's row. It fetches ahead, so that memory stays busy while a block is worked on.
