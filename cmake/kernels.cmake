@@ -18,6 +18,10 @@ target_link_libraries(quantops_kernels PRIVATE quantops_host quantops_cuda)
 target_link_options(quantops_kernels PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 install(TARGETS quantops_kernels LIBRARY DESTINATION quantops/lib)
 
+# x86 compilers leave scheduling to the processor, whose window is too short to overlap two activations.
+set_source_files_properties(csrc/cpu/loops/producers.cpp PROPERTIES COMPILE_OPTIONS
+                            "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
+
 # Compiles the CPU loops into the namespace `isa`, with the flags that follow.
 function(quantops_add_loops isa)
   file(GLOB sources CONFIGURE_DEPENDS csrc/cpu/loops/*.cpp)

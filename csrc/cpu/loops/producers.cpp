@@ -72,15 +72,18 @@ void RowProducer::with_factor(int64_t col, int64_t count, Body body) const {
 template <class Type, class Function, class Sink>
 void RowProducer::gate(int64_t col, int64_t count, Sink sink) const {
   const auto run = [&](auto gates, auto ups) {
-    for_each_vector(count, [=, has_limit = source_.has_limit, limit = source_.limit](int64_t i, auto lanes) {
+    const auto plain = [=](int64_t i, auto lanes) {
       const Floats gate = gates.read(i, lanes), up = ups.read(i, lanes);
-      const auto plain = [&](int lane) { return apply_gated<Function>(gate[lane], up[lane]); };
-      const auto limited = [&](int lane) {
-        float limited_gate = gate[lane], limited_up = up[lane];
-        apply_limit(limited_gate, limited_up, limit);
-        return apply_gated<Function>(limited_gate, limited_up);
-      };
-      sink(i, lanes, has_limit ? from_lanes<Floats>(limited) : from_lanes<Floats>(plain));
+      return from_lanes<Floats>([&](int lane) { return apply_gated<Function>(gate[lane], up[lane]); });
+    };
+    if (!source_.has_limit) return map_vectors(count, plain, sink);
+    for_each_vector(count, [=, limit = source_.limit](int64_t i, auto lanes) {
+      const Floats gate = gates.read(i, lanes), up = ups.read(i, lanes);
+      sink(i, lanes, from_lanes<Floats>([&](int lane) {
+             float limited_gate = gate[lane], limited_up = up[lane];
+             apply_limit(limited_gate, limited_up, limit);
+             return apply_gated<Function>(limited_gate, limited_up);
+           }));
     });
   };
   if constexpr (Function::kInterleaved) {

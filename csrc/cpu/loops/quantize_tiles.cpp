@@ -1,11 +1,10 @@
-// Quantizes in two passes: one measures every tile, and one applies the scales.
+// Quantizes plain loads in two passes: one measures every tile, and one applies the scales.
+#include <array>
 #include <atomic>
 #include <memory>
 
-#include "cpu/loops/convert.h"
 #include "cpu/loops/groups.h"
 #include "cpu/loops/parallel.h"
-#include "cpu/loops/producers.h"
 
 namespace quantops::cpu::QUANTOPS_ISA {
 namespace {
@@ -51,6 +50,8 @@ class TileQuantizer {
   }
 
  private:
+  using Element = typename Format::Element;
+
   template <class Body>
   void for_each_patch(Body body) const {
     const int64_t strips = ceil_div(source_.cols, kBlock);
@@ -79,17 +80,24 @@ class TileQuantizer {
     }
   }
 
+  // Calls body(row, stream) on the patch's part of each row.
+  template <class Body>
+  void for_each_row(const Patch& patch, Body body) const {
+    select(FloatTypes{}, source_.dtype, [&]<class Type>(Type) {
+      for (int64_t row = patch.first_row; row < patch.end_row; ++row)
+        body(row, Stream<Type>(source_.x.at<Type>(row, 0), patch.col));
+    });
+  }
+
   void measure(const Patch& patch) const {
-    Block values;
-    alignas(kCacheLine) uint32_t above[kBlock] = {}, below[kBlock] = {};
-    for (int64_t row = patch.first_row; row < patch.end_row; ++row) {
-      RowProducer(source_, row).produce(patch.col, patch.count, values);
-      for (int64_t i = 0; i < patch.count; ++i) {
-        const Range range = range_of<Format>(values + i, 1);
-        above[i] = at_least(above[i], range.above);
-        if constexpr (Format::Rule::kHasOffset) below[i] = at_least(below[i], range.below);
-      }
-    }
+    Words aboves[kBlock / kLanes] = {}, belows[kBlock / kLanes] = {};
+    for_each_row(patch, [&](int64_t, auto x) {
+      for_each_vector(patch.count, [&, x](uint64_t i, auto lanes) {
+        widen_ranges<Format>(aboves[i / kLanes], belows[i / kLanes], x.read(i, lanes));
+      });
+    });
+    const auto above = std::bit_cast<std::array<uint32_t, kBlock>>(aboves);
+    const auto below = std::bit_cast<std::array<uint32_t, kBlock>>(belows);
     for_each_tile(patch, [&](int64_t tile, int64_t begin, int64_t end) {
       Range range;
       for (int64_t i = begin; i < end; ++i) range.merge({above[i], below[i]});
@@ -99,17 +107,25 @@ class TileQuantizer {
   }
 
   void apply(const Patch& patch) const {
-    Block values;
     Scales<Format, kBlock> of_columns;
     for_each_tile(patch, [&](int64_t tile, int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) of_columns.set(i, scales_[tile]);
     });
-    for (int64_t row = patch.first_row; row < patch.end_row; ++row) {
-      RowProducer(source_, row).produce(patch.col, patch.count, values);
-      for (int64_t i = 0; i < patch.count; ++i) values[i] = of_columns.apply(i, values[i]);
-      apply_clamp(values, patch.count, job_.options);
-      narrow(Format::Element::kId, values, patch.count, job_.codes.data + row * job_.codes.stride, patch.col);
-    }
+    // Lanes past the end give zeros, for the spare nibble of an odd FP4 row.
+    for (int64_t i = patch.count; i % kLanes != 0; ++i) of_columns.set(i, {1, 0, false});
+    const ScaleOptions options = job_.options;
+    for_each_row(patch, [&](int64_t row, auto x) {
+      const Stream<Element> codes(job_.codes.at<Element>(row, 0), patch.col);
+      for_each_vector(patch.count, [&, x, codes, options](int64_t i, auto lanes) {
+        const Floats values = x.read(i, lanes);
+        Floats quotients =
+            from_lanes<Floats>([&](int lane) { return of_columns.apply(i + lane, values[lane]); });
+        if (options.clamps)
+          quotients = from_lanes<Floats>(
+              [&](int lane) { return clamp(quotients[lane], options.qmin, options.qmax); });
+        codes.write(i, lanes, quotients);
+      });
+    });
   }
 
   const Source& source_;

@@ -48,6 +48,19 @@ template <class Body>
   if (i < count) body(i, static_cast<int>(count - i));
 }
 
+// Calls sink(index, lanes, compute(index, lanes)) on each vector. Taking them in pairs lets the processor
+// overlap two long chains of arithmetic.
+template <class Compute, class Sink>
+[[gnu::flatten]] void map_vectors(int64_t count, Compute compute, Sink sink) {
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    const Floats first = compute(i, kWhole), second = compute(i + kLanes, kWhole);
+    sink(i, kWhole, first);
+    sink(i + kLanes, kWhole, second);
+  }
+  for_each_vector(count - i, [&](int64_t j, auto lanes) { sink(i + j, lanes, compute(i + j, lanes)); });
+}
+
 // The bytes of one vector's codes.
 template <int Bits>
 struct Packed {
