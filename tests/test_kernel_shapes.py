@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from tests.support import data
-from tests.support.calls import check
+from tests.support.asserts import assert_same_bytes
+from tests.support.calls import call, check
 from tests.support.catalog import FIRST_SAMPLES, SAMPLES, samples_of
 from tests.support.convert import as_bits
+from tests.support.memory import Guarded
 
 pytestmark = pytest.mark.sanitize
 
@@ -19,10 +21,10 @@ WHOLE_ROW = [
 SHARED = [sample for sample in SAMPLES if sample.shares_scales]
 
 
-def misaligned(tensor):
-    """A copy that starts one element into its allocation and ends with it."""
+def misaligned(tensor, offset=1):
+    """A copy that starts `offset` elements into its allocation and ends with it."""
     bits = as_bits(tensor)
-    return bits.new_empty(bits.numel() + 1)[1:].view(bits.shape).copy_(bits).view(tensor.dtype)
+    return bits.new_empty(bits.numel() + offset)[offset:].view(bits.shape).copy_(bits).view(tensor.dtype)
 
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=str)
@@ -38,7 +40,7 @@ def test_misaligned(device, sample):
 
 @pytest.mark.parametrize("sample", WHOLE_ROW + samples_of("calculate_nvfp4_global_scale")[:1], ids=str)
 def test_rows_wider_than_a_warp_and_than_a_block_holds(device, sample):
-    for width in (2880, 18432, 70002):
+    for width in (512, 2880, 2882, 18432, 70002):
         sample.call(device, torch.bfloat16, 2, width).check()
 
 
@@ -58,9 +60,35 @@ def test_scales_down_short_and_tall_columns(device, shape):
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("shape", [(32, 32), (33, 96), (70, 416), (3, 13, 160)], ids=str)
-def test_byte_scales_down_columns(device, format, shape):
-    for dtype, layout in [(torch.bfloat16, "column"), (torch.float32, "column_tma")]:
-        check("quantize_groups", data.noise(shape, dtype, device), format, layout=layout)
+def test_byte_scales_of_stacked_rows(device, format, shape):
+    pairs = [(torch.bfloat16, "column"), (torch.float32, "column_tma"), (torch.bfloat16, "swizzled")]
+    for dtype, layout in pairs + [(torch.float16, "packed_tma")] * (format != "nvfp4"):
+        x = data.noise(shape, dtype, device)
+        check("quantize_groups", x, format, layout=layout)
+        check("act_and_mul_quantize", torch.cat([x, x.flip(-1)], -1), "silu", format, layout=layout)
+
+
+@pytest.mark.parametrize("offset", range(4))
+def test_short_chunks_of_every_length_at_every_alignment(device, offset):
+    scale = torch.tensor(0.02, device=device)
+    for width in range(1, 18):
+        x = data.noise((2, width), torch.bfloat16, device)
+        quantize = call("quantize", misaligned(x, offset), scale)
+        (q,) = quantize.check()
+        codes = misaligned(torch.zeros_like(q), offset)
+        quantize.run_out([codes])
+        assert_same_bytes(codes, q)
+        quantize.check_out([Guarded(q.shape, q.dtype, device, (width + 5, 1), offset)])
+        check("dequantize", codes, scale)
+
+
+@pytest.mark.parametrize("rows", [90, 150, 200])
+def test_grids_of_about_one_wave(device, rows):
+    x = data.noise((rows, 2 * 7168), torch.bfloat16, device)
+    ids = torch.arange(rows, device=device) % 3 - 1
+    check("quantize_groups", x, "fp8")
+    call("act_and_mul_quantize", x, "silu", "fp8", expert_ids=ids).check_out()
+    call("silu_and_mul", x, ids).check_out()
 
 
 @pytest.mark.parametrize("tile", [(3, 5), (128, 1), (64, 64), (256, 256)], ids=str)

@@ -14,6 +14,7 @@ struct Place {
   int64_t row;
   int64_t col;
   int count;
+  const char* scale = nullptr;  // set by the `locate` of a producer that reads one
 };
 
 template <int N, bool IsRegular>
@@ -52,6 +53,12 @@ struct Chunk {
   template <bool IsRegular>
   __device__ __forceinline__ void store(Rows rows, Place<IsRegular> place) const {
     store_words<IsRegular>(rows.at<Type>(place.row, place.col), bytes(place.count), words);
+  }
+
+  __device__ __forceinline__ Chunk zero_unless(bool is_kept) const {
+    Chunk chunk;
+    for (int i = 0; i < kWords; ++i) chunk.words.at[i] = is_kept ? words.at[i] : 0;
+    return chunk;
   }
 
   static __device__ __forceinline__ Chunk narrow(const Floats<N>& values) {

@@ -42,10 +42,8 @@ struct DequantizeStatic : ProducerOf<T> {
 // With `IsRagged`, a chunk can lie in several groups.
 template <class T, class Element, bool IsRagged>
 struct Dequantize : ProducerOf<T> {
-  // FP4 takes longer chunks, so that finding the scale costs less for each value.
-  static constexpr int kStoredChunk = Element::kBits == 8 ? ProducerOf<T>::kStoredChunk
-                                      : IsRagged          ? 8
-                                                          : ProducerOf<T>::kQuantizedChunk;
+  static constexpr int kStoredChunk = Element::kBits == 8 ? ProducerOf<T>::kStoredChunk : kPerWord<Element>;
+  static constexpr bool kReadsScale = !IsRagged;
   Rows codes;
   GlobalScale global_scale;
   Divider32 by_group_chunks;
@@ -62,6 +60,12 @@ struct Dequantize : ProducerOf<T> {
         scales(source.scales),
         bands(source.tiling) {}
 
+  __device__ __forceinline__ void locate(auto& place) const {
+    const auto chunk = static_cast<uint32_t>(static_cast<uint64_t>(place.col) / kStoredChunk);
+    if constexpr (kReadsScale)
+      place.scale = scales.at(bands.of_row(place.row), by_group_chunks.divide(chunk));
+  }
+
   __device__ __forceinline__ const char* first_address(auto place) const {
     return codes.at<Element>(place.row, place.col);
   }
@@ -73,16 +77,23 @@ struct Dequantize : ProducerOf<T> {
 
   template <int N>
   __device__ __forceinline__ Chunk<T, N> compute(const Chunk<Element, N>& fetched, auto place) const {
-    const int64_t band = bands.of_row(place.row);
     const float global = Element::kBits == 4 ? global_scale.at(place.row) : 1.0f;
-    const auto chunk = static_cast<uint32_t>(static_cast<uint64_t>(place.col) / N);
-    const float shared = IsRagged ? 0.0f : scales.load(band, by_group_chunks.divide(chunk), global);
-    Floats<N> values = fetched.widen();
+    Floats<N> values;
+    if constexpr (IsRagged) {
+      values = fetched.widen();
+      const int64_t band = bands.of_row(place.row);
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      // The spare nibble of an odd FP4 row can lie past the last group.
-      const int64_t group = at_most<int64_t>(by_group_size.divide(place.col + i), scales.groups - 1);
-      values.at[i] *= IsRagged ? scales.load(band, group, global) : shared;
+      for (int i = 0; i < N; ++i) {
+        // The spare nibble of an odd FP4 row can lie past the last group.
+        const int64_t group = at_most<int64_t>(by_group_size.divide(place.col + i), scales.groups - 1);
+        values.at[i] *= scales.load(scales.at(band, group), global);
+      }
+    } else {
+      __builtin_assume(__isGlobal(place.scale));
+      const float scale = scales.load(place.scale, global);
+      // Only now, or the scale's load would wait for the codes'.
+      values = fetched.widen();
+      for (float& value : values.at) value *= scale;
     }
     return Chunk<T, N>::narrow(values);
   }

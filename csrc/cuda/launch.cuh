@@ -10,22 +10,42 @@ namespace quantops::cuda {
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kFullWarp = 0xFFFFFFFF;
 
-// Every thread calls this before it reads or writes global memory.
-__device__ __forceinline__ void wait_for_earlier_kernels() {
+// Lets the next kernel's blocks take their places and work out their addresses. Calling it again is harmless.
+__device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// Work before the wait overlaps the kernel before, but compilers move it down to where it is used.
-// A test that never passes keeps the work on these addresses, and their parameters' cache misses, up here.
-template <class... Pointers>
-__device__ __forceinline__ void wait_for_earlier_kernels([[maybe_unused]] Pointers... addresses) {
+// Every thread calls this before it reads or writes global memory.
+__device__ __forceinline__ void wait_for_earlier_kernels(bool lets_next_start = true) {
 #if __CUDA_ARCH__ >= 900
-  if ((reinterpret_cast<uintptr_t>(addresses) & ...) >> 32 == UINT32_MAX) __trap();
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-  wait_for_earlier_kernels();
+  if (lets_next_start) let_next_kernel_start();
+}
+
+// Work before the wait overlaps the kernel before, but compilers move it down to where it is used.
+// A prefetch that never happens keeps the work on these addresses, and their parameters' cache misses, here.
+// A branch would do that too, but the compiler would then treat the warp as diverged.
+template <class... Pointers>
+__device__ __forceinline__ void compute_now([[maybe_unused]] Pointers... addresses) {
+#if __CUDA_ARCH__ >= 900
+  const uintptr_t common = (reinterpret_cast<uintptr_t>(addresses) & ...);
+  asm volatile(
+      "{.reg .pred never; setp.eq.u64 never, %0, -1; @never prefetch.global.L2 [%0];}" ::"l"(common));
+#endif
+}
+
+// The second argument of __launch_bounds__ that holds threads to this many registers, where the GPU has room
+// for that many threads.
+constexpr int blocks_with_registers(int threads, int registers) {
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+  constexpr int kResidentThreads = 2048;
+#else
+  constexpr int kResidentThreads = 1024;
+#endif
+  return registers == 0 ? 0 : at_most(65536 / registers, int{kResidentThreads}) / threads;
 }
 
 int multiprocessors(const Runtime& runtime);

@@ -43,25 +43,50 @@ __device__ __forceinline__ void store_vectors(char* address, const Words<Count>&
   }
 }
 
-// Drops the lowest `Bits` bits, and brings in as many of `top` at the other end.
-template <int Bits, int Count>
-__device__ __forceinline__ void shift_in(Words<Count>& words, uint32_t top) {
-  for (int i = 0; i < Count; ++i)
-    words.at[i] = __funnelshift_rc(words.at[i], i + 1 < Count ? words.at[(i + 1) % Count] : top, Bits);
+// A range that is shorter than its words: the aligned words within it, and single bytes at its ends.
+// No load waits for another.
+template <int Count>
+__device__ __forceinline__ Words<Count> load_short(const char* address, int bytes) {
+  const int skew = reinterpret_cast<uintptr_t>(address) & 3, end = skew + bytes;
+  const char* base = address - skew;
+  uint32_t aligned[Count + 1] = {}, first = 0, last = 0;
+  for (int i = 0; i < Count; ++i) {
+    if (4 * i >= skew && 4 * i + 4 <= end) aligned[i] = global_at<uint32_t>(base + 4 * i);
+  }
+  for (int i = 0; i < 3; ++i) {
+    if (skew > 0 && i + 1 >= skew && i + 1 < end) first |= global_at<uint8_t>(base + i + 1) << 8 * (i + 1);
+    if (const int at = (end & ~3) + i; at >= skew && at < end) last |= global_at<uint8_t>(base + at) << 8 * i;
+  }
+  aligned[0] |= first;
+  for (int i = 0; i <= Count; ++i) aligned[i] |= i == end >> 2 ? last : 0;
+  Words<Count> words;
+  for (int i = 0; i < Count; ++i) words.at[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * skew);
+  return words;
+}
+
+template <int Count>
+__device__ __forceinline__ void store_short(char* address, int bytes, const Words<Count>& words) {
+  const int skew = reinterpret_cast<uintptr_t>(address) & 3, end = skew + bytes;
+  char* base = address - skew;
+  const uint32_t first = words.at[0] << 8 * skew;
+  uint32_t last = 0;
+  for (int i = 0; i <= Count; ++i) {
+    const uint32_t word =
+        __funnelshift_l(i > 0 ? words.at[(i + Count - 1) % Count] : 0, words.at[i % Count], 8 * skew);
+    if (i < Count && 4 * i >= skew && 4 * i + 4 <= end) global_at<uint32_t>(base + 4 * i) = word;
+    last = i == end >> 2 ? word : last;
+  }
+  for (int i = 0; i < 3; ++i) {
+    if (skew > 0 && i + 1 >= skew && i + 1 < end) global_at<uint8_t>(base + i + 1) = first >> 8 * (i + 1);
+    if (const int at = (end & ~3) + i; at >= skew && at < end) global_at<uint8_t>(base + at) = last >> 8 * i;
+  }
 }
 
 // The rest is zero. Out of line, so that the usual path stays short. It touches no byte outside the range.
 template <int Count>
 __device__ __noinline__ Words<Count> load_ragged(const char* address, int bytes) {
-  Words<Count> words = {};
-  if (bytes < 4 * Count) {
-#pragma unroll 1
-    for (int i = bytes - 1; i >= 0; --i) {
-      for (int j = Count - 1; j > 0; --j) words.at[j] = __funnelshift_l(words.at[j - 1], words.at[j], 8);
-      words.at[0] = words.at[0] << 8 | global_at<uint8_t>(address + i);
-    }
-    return words;
-  }
+  if (bytes < 4 * Count) return load_short<Count>(address, bytes);
+  Words<Count> words;
   const int skew = reinterpret_cast<uintptr_t>(address) & 3;
   const char* base = address - skew;
   uint32_t aligned[Count + 1] = {};
@@ -79,14 +104,7 @@ __device__ __noinline__ Words<Count> load_ragged(const char* address, int bytes)
 
 template <int Count>
 __device__ __noinline__ void store_ragged(char* address, int bytes, Words<Count> words) {
-  if (bytes < 4 * Count) {
-#pragma unroll 1
-    for (int i = 0; i < bytes; ++i) {
-      global_at<uint8_t>(address + i) = words.at[0];
-      shift_in<8>(words, 0);
-    }
-    return;
-  }
+  if (bytes < 4 * Count) return store_short(address, bytes, words);
   if constexpr (Count >= 4) {
     if (is_aligned<8>(address)) return store_vectors<2>(address, words);
   }

@@ -21,10 +21,11 @@ __global__ void __launch_bounds__(kMostThreads)
     total += sum_of_squares(norm.compute(norm.template fetch<N>(place), place));
   }
   float sums[1] = {static_cast<float>(total)};
-  const float inverse_rms = norm.inverse_rms(sum_segment(sums));
+  const float inverse_rms = norm.inverse_rms(sum_block(sums));
   for (int64_t col = first; col < cols; col += step) {
     const Place<false> place = {row, col, count_before<N>(cols, col)};
-    norm.normalize(Chunk<T, N>::load(Adds ? norm.sum : norm.x, place), {}, place, inverse_rms)
+    norm.normalize(Chunk<T, N>::load(Adds ? norm.sum : norm.x, place), norm.template load_weights<N>(place),
+                   inverse_rms)
         .store(output, place);
   }
 }

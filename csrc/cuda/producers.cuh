@@ -12,11 +12,16 @@ struct ProducerOf {
   static constexpr bool kTakesMask = false;
   static constexpr bool kIsNorm = false;
   static constexpr bool kIsPlainLoad = false;
+  static constexpr bool kReadsTwo = false;
+  static constexpr bool kReadsScale = false;
   // Without fused kernels for irregular calls, those are stored and then quantized.
   static constexpr bool kFusesIrregular = true;
   // Values in a chunk: 16 bytes for each store, and 32 bytes of each input for a quantized one.
   static constexpr int kStoredChunk = 128 / T::kBits;
   static constexpr int kQuantizedChunk = 256 / T::kBits;
+
+  // Finds what the chunk needs beside its values. It reads no memory.
+  __device__ __forceinline__ void locate(auto&) const {}
 };
 
 template <class T>
@@ -88,6 +93,7 @@ struct ChunkPair {
 template <class T, class Function>
 struct Gated : ProducerOf<T> {
   static constexpr bool kTakesMask = true;
+  static constexpr bool kReadsTwo = true;
   Rows x;
   int64_t cols;
   float limit;
@@ -132,6 +138,7 @@ struct Gated : ProducerOf<T> {
 
 template <class T, class Gate>
 struct GatedResidual : ProducerOf<T> {
+  static constexpr bool kReadsTwo = true;
   Rows update, residual;
   Broadcast gate;
 
@@ -162,8 +169,9 @@ struct GatedResidual : ProducerOf<T> {
 template <class T, bool Adds>
 struct RmsNorm : ProducerOf<T> {
   static constexpr bool kIsNorm = true;
+  static constexpr bool kReadsTwo = Adds;
   static constexpr bool kFusesIrregular = false;
-  static constexpr int kStoredChunk = ProducerOf<T>::kQuantizedChunk;
+  static constexpr int kStoredChunk = 8;
   Rows x, residual, sum;
   const char* weights;
   DType weight_type;
@@ -178,8 +186,10 @@ struct RmsNorm : ProducerOf<T> {
         inverse_cols(source.cols == 0 ? 0.0f : static_cast<float>(1.0 / static_cast<double>(source.cols))),
         eps(source.eps) {}
 
-  __device__ __forceinline__ const char* first_address(auto place) const {
-    return x.at<T>(place.row, place.col);
+  __device__ __forceinline__ void compute_addresses_now(auto place, const char* output) const {
+    const auto at = [&](Rows rows) { return Adds ? rows.at<T>(place.row, place.col) : output; };
+    compute_now(x.at<T>(place.row, place.col), at(residual), at(sum), weights + byte_offset<T>(place.col),
+                output);
   }
 
   template <int N>
@@ -217,20 +227,21 @@ struct RmsNorm : ProducerOf<T> {
     return Chunk<T, N>::load(weights + byte_offset<T>(place.col), place);
   }
 
+  template <int N>
+  __device__ __forceinline__ Floats<N> load_weights(auto place) const {
+    using Types = std::conditional_t<T::kBits == 32 || decltype(place)::kIsRegular, List<F32>, List<T, F32>>;
+    return load_columns<Types, N>(weight_type, weights, place);
+  }
+
   __device__ __forceinline__ float inverse_rms(float sum_of_squares) const {
     return rsqrtf(sum_of_squares * inverse_cols + eps);
   }
 
   template <int N>
-  __device__ __forceinline__ Chunk<T, N> normalize(const Chunk<T, N>& chunk, const Chunk<T, N>& early_weights,
-                                                   auto place, float inverse_rms) const {
-    using LateTypes =
-        std::conditional_t<T::kBits == 32 || decltype(place)::kIsRegular, List<F32>, List<T, F32>>;
-    const Floats<N> factors = has_early_weights(place)
-                                  ? early_weights.widen()
-                                  : load_columns<LateTypes, N>(weight_type, weights, place);
+  static __device__ __forceinline__ Chunk<T, N> normalize(const Chunk<T, N>& chunk, const Floats<N>& weights,
+                                                          float inverse_rms) {
     Floats<N> values = chunk.widen();
-    for (int i = 0; i < N; ++i) values.at[i] = values.at[i] * inverse_rms * factors.at[i];
+    for (int i = 0; i < N; ++i) values.at[i] = values.at[i] * inverse_rms * weights.at[i];
     return Chunk<T, N>::narrow(values);
   }
 };

@@ -85,12 +85,13 @@ struct Quantize {
     if (!kIsShortcut) return true;
     const ScaleOptions& options = job.options;
     return job.tiling.tile_cols == Format::kGroupSize && options.qmax == Element::kLargest &&
-           !options.is_power_of_two && !options.clamps && options.dtype == DType::kF32;
+           !options.is_power_of_two && !options.clamps && options.dtype == DType::kF32 &&
+           options.eps >= 0x1p-48f && options.eps <= 0x1p48f;
   }
 
   __device__ __forceinline__ Scale scale_of(Range range, float global_scale = 1.0f) const {
     if constexpr (kIsShortcut)
-      return Format::scale(range, {.qmax = Element::kLargest, .eps = options.eps}, global_scale);
+      return Format::scale(range, usual_options(), global_scale);
     else
       return Format::scale(range, options, global_scale);
   }
@@ -110,8 +111,8 @@ struct Quantize {
            !(std::is_same_v<Rule, SymmetricRule> && !kIsShortcut && options.clamps);
   }
 
-  static __device__ __forceinline__ Divisor quick_divisor(float scale, Range range) {
-    return Divisor::of(range.magnitude() == 0 ? 1.0f : scale);
+  static __device__ __forceinline__ float nonzero_divisor(const Scale& scale, Range range) {
+    return range.magnitude() == 0 ? 1.0f : scale.value;
   }
 
   static __device__ __forceinline__ float exact_inverse(const Scale& power_of_two) {
@@ -121,22 +122,15 @@ struct Quantize {
   template <class T, int N>
   __device__ __forceinline__ Chunk<Element, N> encode(const Chunk<T, N>& chunk, const Scale& scale,
                                                       Range range) const {
-    Chunk<Element, N> packed = {};
     if constexpr (Rule::kIsAlwaysPowerOfTwo) {
       const float inverse = exact_inverse(scale);
-      packed = encode_quotients<Element>(chunk, [&](float value, int) { return value * inverse; });
-      for (uint32_t& word : packed.words.at) word = scale.is_usable ? word : 0;
-    } else if (__builtin_expect(is_quick(scale, range), 1)) {
-      const Divisor divisor = quick_divisor(scale.value * kEncoderDivisor<Element>, range);
-      packed = encode_quotients<Element>(chunk, [&](float value, int) {
-        return kIsSigned ? add_offset(divisor.quotient(value), scale.offset) : divisor.quotient(value);
-      });
-    } else if (scale.is_usable) {
-      packed =
-          encode_slowly<Element>(chunk, scale.value, scale.offset, options.clamps ? options.qmin : -kInfinity,
-                                 options.clamps ? options.qmax : kInfinity);
+      return encode_quotients<Element>(chunk, [&](float value, int) { return value * inverse; })
+          .zero_unless(scale.is_usable);
+    } else {
+      if (__builtin_expect(is_quick(scale, range), 1))
+        return encode_quickly(chunk, nonzero_divisor(scale, range), scale.offset);
+      return encode_by_true_division(chunk, scale);
     }
-    return packed;
   }
 
   template <class T, int N>
@@ -163,15 +157,55 @@ struct Quantize {
   __device__ __forceinline__ void consume(const Chunk<T, N>& chunk, auto place, Group group,
                                           float global_scale) const {
     const Range range = merge_lanes<kIsSigned>(range_of<kIsSigned>(chunk), group.lanes);
-    const Scale scale = scale_of(range, global_scale);
-    write_codes(chunk, place, scale, range);
-    write_scale(place.row, group, scale);
+    if constexpr (kIsShortcut || Rule::kHasGlobalScale) {
+      // One test covers every division, and each side goes to the end, so no register has to outlive a call.
+      if (__builtin_expect(is_ordinary(range, global_scale), 1)) {
+        const Scale scale = Rule::template scale<Element, Divisor>(range, usual_options(), global_scale);
+        encode_quickly(chunk, scale.value, 0).zero_unless(scale.is_usable).store(codes, place);
+        return write_scale(place.row, group, scale);
+      }
+      const Scale scale = scale_of(range, global_scale);
+      write_scale(place.row, group, scale);
+      encode_by_true_division(chunk, scale).store(codes, place);
+    } else {
+      const Scale scale = scale_of(range, global_scale);
+      write_codes(chunk, place, scale, range);
+      write_scale(place.row, group, scale);
+    }
   }
 
   template <int N>
   __device__ __forceinline__ void skip(auto place, Group group, const RowMask& mask) const {
     if (Format::kHasCodes && mask.fills) Chunk<Element, N>{}.store(codes, place);
     if (group.is_first_lane) scales.store_skipped(place.row, group.index, mask);
+  }
+
+ private:
+  __device__ __forceinline__ ScaleOptions usual_options() const {
+    return {.qmax = Element::kLargest, .eps = options.eps};
+  }
+
+  // With `eps` or the global scale within 2^-48 to 2^48, a scale is zero or one that divides quickly.
+  static __device__ __forceinline__ bool is_ordinary(Range range, float global_scale) {
+    return (range.above <= to_bits(0x1p60f)) & is_between(global_scale, 0x1p-48f, 0x1p48f);
+  }
+
+  template <class T, int N>
+  static __device__ __forceinline__ Chunk<Element, N> encode_quickly(const Chunk<T, N>& chunk, float scale,
+                                                                     float offset) {
+    const auto divisor = CodeDivisor<T>::of(scale * kEncoderDivisor<Element>);
+    return encode_quotients<Element>(chunk, [&](float value, int) {
+      return kIsSigned ? add_offset(divisor.quotient(value), offset) : divisor.quotient(value);
+    });
+  }
+
+  template <class T, int N>
+  __device__ __forceinline__ Chunk<Element, N> encode_by_true_division(const Chunk<T, N>& chunk,
+                                                                       const Scale& scale) const {
+    if (!scale.is_usable) return {};
+    return encode_slowly<Element>(chunk, scale.value, scale.offset,
+                                  options.clamps ? options.qmin : -kInfinity,
+                                  options.clamps ? options.qmax : kInfinity);
   }
 };
 

@@ -1,6 +1,6 @@
-// Launch shapes. No value here changes a result.
-// Chosen by sweeping each on an H100 80GB HBM3, in bfloat16 at 1 to 16384 rows, apart from the masked steps
-// and the narrow rows, which were not swept. Other GPUs use the same values.
+// Launch shapes and register limits. No value here changes a result.
+// Chosen by sweeping each on an H100 80GB HBM3, in bfloat16 at 1 to 16384 rows, apart from the masked steps,
+// the narrow rows and the bytes that a row kernel fetches. Other GPUs use the same values.
 #pragma once
 
 #include <cstdint>
@@ -13,13 +13,40 @@ inline constexpr int kChunkThreads = 256;
 inline constexpr int kFewChunkThreads = 128;
 inline constexpr int kSmallGridThreads = 32768;
 
+// A grid's load is its threads for each multiprocessor. Between the first two loads it is cut into two blocks
+// for each. From there to the third, the next kernel starts only as blocks finish.
+inline constexpr int kEvenLoadFrom = 512;
+inline constexpr int kEvenLoadUpTo = 1024;
+inline constexpr int kLateStartUpTo = 1536;
+
+// Column-major and swizzled byte scales: the rows that a warp stacks, and the fewest rows for which it does.
+inline constexpr int kStackRows = 8;
+inline constexpr int kFewestRowsToStack = 32;
+
 // With rows to skip, a thread takes several chunks, so that fewer blocks start only to end.
 inline constexpr int kMaskedSteps = 4;
 inline constexpr int kMaskedStepsFromThreads = 524288;
 
-// Row kernels: up to this many threads in all, rows are spread over more threads with fewer chunks each.
-inline constexpr int kSpreadRowThreads = 65536;
+// Registers for chunk kernels. Gated activations decode faster with six blocks on a multiprocessor than with
+// eight. Left to itself, the compiler gives irregular kernels with wide inputs so few that they spill, and
+// those with two inputs a few too many for full occupancy.
+inline constexpr int kGatedRegisters = 40;
+inline constexpr int kWideIrregularRegisters = 64;
+inline constexpr int kPairedIrregularRegisters = 32;
+
+// Row kernels: rows are spread over more threads up to this many in all, and this many in a row. A light row
+// has one input and at most one scale.
+inline constexpr int kSpreadRowThreads = 131072;
+inline constexpr int kWidestSpreadRow = 512;
+inline constexpr int kWidestSpreadLightRow = 256;
+// Threads in a block of rows that need a warp at most.
 inline constexpr int kNarrowRowThreads = 128;
+// The most bytes that a thread loads before it computes any.
+inline constexpr int kRowFetchBytes = 128;
+inline constexpr int kIrregularRowFetchBytes = 96;
+
+// Tile kernel: registers for regular 16-bit inputs. Fewer keep more tiles in flight.
+inline constexpr int kTileRegisters = 48;
 
 // Two-pass kernels: blocks for each multiprocessor.
 inline constexpr int kSpanBlocksPerSm = 8;

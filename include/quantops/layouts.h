@@ -23,6 +23,9 @@ struct ScaleView {
   DType dtype = DType::kF32;
   Packing packing = Packing::kStrided;
 
+  // Whether a scale lies nearer to those of the next row than to most of its own.
+  bool interleaves_rows() const { return packing == Packing::kSwizzled || rows.stride < group_stride; }
+
   QUANTOPS_INLINE char* strided_at(int64_t row, int64_t group) const {
     return rows.at(row) + group * group_stride;
   }
@@ -72,8 +75,7 @@ struct ScaleView {
   }
 
   // What codes are multiplied by. Only NVFP4 has E4M3 scales.
-  QUANTOPS_INLINE float load(int64_t row, int64_t group, float global) const {
-    const char* address = at(row, group);
+  QUANTOPS_INLINE float load(const char* address, float global) const {
     if (dtype == DType::kF32) return *reinterpret_cast<const float*>(address);
     const uint32_t byte = static_cast<uint8_t>(*address);
     return dtype == DType::kE8M0 ? E8M0::decode(byte) : Nvfp4Rule::decode(byte, global);

@@ -93,6 +93,11 @@ QUANTOPS_INLINE Scale scale_in(DType dtype, float value, bool is_finite) {
   return scale_in_16_bits<F16>(value, is_finite);
 }
 
+// A back end that has checked the operands' range can pass a rule a quicker way to the same quotient.
+struct TrueDivision {
+  static QUANTOPS_INLINE float divide(float dividend, float divisor) { return dividend / divisor; }
+};
+
 struct RuleDefaults {
   static constexpr bool kHasOffset = false;
   static constexpr bool kHasGlobalScale = false;
@@ -101,11 +106,12 @@ struct RuleDefaults {
 
 // `exact` and `ceil` for FP8 and INT8, and the symmetric dynamic scale.
 struct SymmetricRule : RuleDefaults {
-  template <class Element>
+  template <class Element, class Division = TrueDivision>
   static QUANTOPS_INLINE Scale scale(Range range, const ScaleOptions& options, float) {
     const bool is_finite = range.is_finite();
     const float largest = at_least(from_bits(range.above), options.eps);
-    if (!options.is_power_of_two) return scale_in(options.dtype, largest / options.qmax, is_finite);
+    if (!options.is_power_of_two)
+      return scale_in(options.dtype, Division::divide(largest, options.qmax), is_finite);
     // With a qmax under 2, a subnormal magnitude has a scale above the least one.
     const bool is_subnormal = largest < kSmallestNormal;
     const uint32_t normalized = to_bits(is_subnormal ? largest * 0x1p24f : largest);
@@ -156,11 +162,12 @@ struct Nvfp4Rule : RuleDefaults {
     return is_valid(global) ? decode_one<E4M3>(stored) / global : from_bits(kNanBits);
   }
 
-  template <class Element>
+  template <class Element, class Division = TrueDivision>
   static QUANTOPS_INLINE Scale scale(Range range, const ScaleOptions&, float global) {
     const bool is_finite = range.is_finite() && is_valid(global);
-    const uint32_t stored = encode_one<E4M3>(global * (from_bits(range.above) / Element::kLargest));
-    const float value = decode_one<E4M3>(stored) / global;
+    const uint32_t stored =
+        encode_one<E4M3>(global * Division::divide(from_bits(range.above), Element::kLargest));
+    const float value = Division::divide(decode_one<E4M3>(stored), global);
     return {value, is_finite ? stored : E4M3::kNan, is_finite && value != 0};
   }
 };

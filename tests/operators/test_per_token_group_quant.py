@@ -89,6 +89,17 @@ def test_limits_and_eps(device, dtype, code):
                 group_quant(x, code, 64, form, eps=eps, limits=limits).check()
 
 
+@each_code
+@each_dtype
+def test_eps_of_every_magnitude_with_the_usual_options(device, dtype, code):
+    element, amax = element_of(numpy_dtype(code)), stress.magnitudes(512, dtype)
+    for eps in (1e-45, 2.0**-100, 2.0**-49, 2.0**-48, 1e-10, 2.0**48, 2.0**49, 2.0**100):
+        scale = scales.float_scale(amax.astype(np.float32), "exact", element.qmax, eps)
+        x = stress.near_ties(scale, 128, element, dtype, device, amax)
+        x[0] = 0
+        group_quant(x, code, 128, eps=eps).check()
+
+
 def test_a_lower_limit_of_zero_drops_negative_values(device):
     x = data.noise((4, 256), torch.bfloat16, device)
     q, _ = group_quant(x, torch.int8, 128, limits=(0.0, 127.0)).check()

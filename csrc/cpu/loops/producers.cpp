@@ -114,12 +114,13 @@ void RowProducer::dequantize(int64_t col, int64_t count, float* __restrict value
   const int64_t band = tiling.tile_rows == 1 ? row_
                                              : row_ / tiling.batch_rows * tiling.bands_per_batch() +
                                                    row_ % tiling.batch_rows / tiling.tile_rows;
+  const ScaleView& scales = source_.scales;
   const float global = source_.global_scale.at(row_);
   widen(source_.element, x_, col, count, values);
   int64_t i = 0;
   for (int64_t group = col / tiling.tile_cols; i < count; ++group) {
     // The spare nibble of an odd FP4 row can lie past the last group.
-    const float scale = source_.scales.load(band, at_most(group, source_.scales.groups - 1), global);
+    const float scale = scales.load(scales.at(band, at_most(group, scales.groups - 1)), global);
     for (const int64_t end = at_most((group + 1) * tiling.tile_cols - col, count); i < end; ++i)
       values[i] *= scale;
   }

@@ -152,7 +152,7 @@ struct ColumnScales {
     if constexpr (kMultiplies)
       return Sink::exact_inverse(scale);
     else
-      return Sink::quick_divisor(scale.value, range);
+      return Divisor::of(Sink::nonzero_divisor(scale, range));
   }
 
   template <class T>

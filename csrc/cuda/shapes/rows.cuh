@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/shapes/chunks.cuh"
+#include "cuda/sums.cuh"
 
 namespace quantops::cuda {
 
@@ -14,80 +15,29 @@ template <class T>
 inline constexpr int64_t kLongestRow = kMostThreads * kValuesPerThread<T>;
 
 // A segment is a row, or a group of one. Its threads are blockDim.x: a power of two up to a warp, with
-// blockDim.y segments in a block, or else whole warps. Thread x has chunks x, x + blockDim.x and so on.
+// blockDim.y segments in a block, or else whole warps. A warp's chunks are adjacent, and its lanes take them
+// in turns. With several chunks for each thread a segment has a warp at least, so their distance is a
+// constant.
 struct RowGrid {
   int64_t segments, per_row;
   Divider64 by_per_row;
   int size, last_size;
-  int chunks;
   bool has_mask;
   // For a norm's small groups.
   int group_lanes_log2, last_group;
   PaddingBlocks padding;
 };
 
-// A row's squares are summed in runs of four, and the runs in a balanced tree in index order. That tree is
-// the same for every chunk size and thread count, so a row's bytes do not depend on the batch or the sink.
-template <class T, int N>
-__device__ __forceinline__ float sum_of_squares(const Chunk<T, N>& chunk) {
-  const Floats<N> values = chunk.widen();
-  float runs[N / 4];
-  for (int run = 0; run < N / 4; ++run) {
-    const float* v = values.at + 4 * run;
-    runs[run] = fmaf(v[3], v[3], fmaf(v[2], v[2], fmaf(v[1], v[1], v[0] * v[0])));
-  }
-  if constexpr (N == 8)
-    return runs[0] + runs[1];
-  else
-    return (runs[0] + runs[1]) + (runs[2] + runs[3]);
-}
-
-template <int Count>
-__device__ __forceinline__ void sum_lanes(float (&sums)[Count], int lanes) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    if (distance >= lanes) break;
-    for (float& sum : sums) sum += __shfl_xor_sync(kFullWarp, sum, distance);
-  }
-}
-
-template <int Count>
-__device__ __forceinline__ float sum_segment(float (&sums)[Count]) {
-  static_assert(Count <= 4);
-  constexpr int kPerLane = Count <= 2 ? 2 : 4;
-  __shared__ float of_warps[kPerLane * kWarpSize];
-  float parts[4] = {};
-  const auto sum_parts = [&] {
-    return kPerLane == 2 ? parts[0] + parts[1] : (parts[0] + parts[1]) + (parts[2] + parts[3]);
-  };
-  if (blockDim.x <= kWarpSize) {
-    sum_lanes(sums, blockDim.x);
-    for (int j = 0; j < Count; ++j) parts[j] = sums[j];
-    return sum_parts();
-  }
-  const int warps = blockDim.x / kWarpSize, warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  if constexpr (Count == 2) {
-    // Even lanes carry one sum on and odd lanes the other, which halves the shuffles.
-    float sum = (lane & 1 ? sums[1] : sums[0]) + __shfl_xor_sync(kFullWarp, lane & 1 ? sums[0] : sums[1], 1);
-    for (int distance = 2; distance < kWarpSize; distance *= 2)
-      sum += __shfl_xor_sync(kFullWarp, sum, distance);
-    if (lane < 2) of_warps[lane * warps + warp] = sum;
-  } else {
-    sum_lanes(sums, kWarpSize);
-    for (int j = 0; j < Count; ++j) {
-      if (lane == 0) of_warps[j * warps + warp] = sums[j];
-    }
-  }
-  __syncthreads();
-  for (int i = 0; i < kPerLane; ++i) {
-    if (kPerLane * lane + i < Count * warps) parts[i] = of_warps[kPerLane * lane + i];
-  }
-  float total[1] = {sum_parts()};
-  sum_lanes(total, kWarpSize);
-  return total[0];
+// `sums[j]` is that of a thread's chunk j.
+template <int Chunks>
+__device__ __forceinline__ float sum_segment(float (&sums)[Chunks]) {
+  if (__builtin_expect(blockDim.x > kWarpSize, 1)) return sum_block(sums);
+  for (float& sum : sums) sum = sum_lanes(sum, Chunks == 1 ? blockDim.x : kWarpSize);
+  return sum_in_order<Chunks>(sums);
 }
 
 // With `SharesScale` the segment is one group. Otherwise each chunk goes to the sink by itself.
+// With few rows every branch adds to the latency, so the usual path has next to none.
 template <int N, int Chunks, bool IsRegular, bool SharesScale, class Producer, class Sink, class Mask>
 __global__ void __launch_bounds__(kMostThreads)
     row_kernel(const __grid_constant__ RowGrid grid, const __grid_constant__ Producer producer,
@@ -102,71 +52,79 @@ __global__ void __launch_bounds__(kMostThreads)
     row = grid.by_per_row.divide(segment);
     index = segment - row * grid.per_row;
   }
-  const bool is_last = index == grid.per_row - 1;
+  const bool is_last = Producer::kIsNorm || index == grid.per_row - 1;
   int size = !is_live ? 0 : is_last ? grid.last_size : grid.size;
+  const int first_chunk = threadIdx.x / kWarpSize * (kWarpSize * Chunks) + threadIdx.x % kWarpSize;
+  const int64_t first_col = index * grid.size + first_chunk * N;
   const auto place_of = [&](int j) {
-    const int offset = (threadIdx.x + j * blockDim.x) * N;
-    return Place<IsRegular>{row, index * grid.size + offset, count_within<N, IsRegular>(size - offset)};
+    const int ahead = j * kWarpSize * N;
+    return Place<IsRegular>{row, first_col + ahead,
+                            count_within<N, IsRegular>(size - first_chunk * N - ahead)};
   };
   const auto for_each_chunk = [&](auto body) {
 #pragma unroll
-    for (int j = 0; j < Chunks; ++j) {
-      if (j == 0 || j < grid.chunks) body(j);
-    }
+    for (int j = 0; j < Chunks; ++j) body(j);
   };
 
   Group whole = {index, 1, is_live && threadIdx.x == 0, is_last};
   const char* output = sink.locate(place_of(0), whole);
-  wait_for_earlier_kernels(producer.first_address(place_of(0)), output, SharesScale ? whole.scale : output);
+  if constexpr (Producer::kIsNorm)
+    producer.compute_addresses_now(place_of(0), output);
+  else
+    compute_now(producer.first_address(place_of(0)), output, whole.scale);
+  wait_for_earlier_kernels();
   if constexpr (std::is_same_v<Mask, RowMask>) {
-    const bool is_skipped = grid.has_mask && mask.skips(row);
-    if (is_skipped) {
+    if (__builtin_expect(grid.has_mask, 0)) {
+      const bool is_skipped = mask.skips(row);
+      if (is_skipped) {
 #pragma unroll 1
-      for (int j = 0; j < grid.chunks; ++j) {
-        sink.template skip<N>(place_of(j), whole, mask);
-        whole.is_first_lane = false;
+        for (int j = 0; j < Chunks; ++j) {
+          sink.template skip<N>(place_of(j), whole, mask);
+          whole.is_first_lane = false;
+        }
+        size = 0;
       }
-      size = 0;
+      if (__all_sync(kFullWarp, is_skipped)) return;
     }
-    if (__all_sync(kFullWarp, is_skipped)) return;
   }
 
-  Chunk<T, N> chunks[Chunks] = {};
+  // Where there are registers for it, all the loads are in flight together.
   using Fetched = decltype(producer.template fetch<N>(place_of(0)));
-  if constexpr (sizeof(Fetched) * Chunks <= (Producer::kIsNorm || !IsRegular ? 96 : 128)) {
-    // Without a branch between them, all the loads are in flight together.
-    Fetched fetched[Chunks];
-#pragma unroll
-    for (int j = 0; j < Chunks; ++j) fetched[j] = producer.template fetch<N>(place_of(j));
-    if constexpr (std::is_same_v<Fetched, Chunk<T, N>>) {
-      for (int j = 0; j < Chunks; ++j) chunks[j] = fetched[j];
-    }
-    for_each_chunk([&](int j) { chunks[j] = producer.compute(fetched[j], place_of(j)); });
-  } else {
-    for_each_chunk(
-        [&](int j) { chunks[j] = producer.compute(producer.template fetch<N>(place_of(j)), place_of(j)); });
-  }
+  constexpr bool kFetchesAll =
+      sizeof(Fetched) * Chunks <= (IsRegular ? tuning::kRowFetchBytes : tuning::kIrregularRowFetchBytes);
+  Fetched fetched[Chunks];
+  const auto fetch = [&](int j) { fetched[j] = producer.template fetch<N>(place_of(j)); };
+  if constexpr (kFetchesAll) for_each_chunk(fetch);
+  Chunk<T, N> chunks[Chunks];
+  for_each_chunk([&](int j) {
+    if constexpr (!kFetchesAll) fetch(j);
+    chunks[j] = producer.compute(fetched[j], place_of(j));
+  });
   const float global_scale = sink.global_scale(row);
 
-  [[maybe_unused]] float inverse_rms;
-  [[maybe_unused]] Chunk<T, N> weights[Chunks];
   if constexpr (Producer::kIsNorm) {
-#pragma unroll
-    for (int j = 0; j < Chunks; ++j) weights[j] = producer.template fetch_weights<N>(place_of(j));
-    float sums[Chunks] = {};
+    Chunk<T, N> weights[Chunks];
+    for_each_chunk([&](int j) { weights[j] = producer.template fetch_weights<N>(place_of(j)); });
+    float sums[Chunks];
     for_each_chunk([&](int j) { sums[j] = sum_of_squares(chunks[j]); });
-    inverse_rms = producer.inverse_rms(sum_segment(sums));
+    const float inverse_rms = producer.inverse_rms(sum_segment(sums));
+    if (__builtin_expect(producer.has_early_weights(place_of(0)), 1)) {
+      for_each_chunk(
+          [&](int j) { chunks[j] = producer.normalize(chunks[j], weights[j].widen(), inverse_rms); });
+    } else {
+      for_each_chunk([&](int j) {
+        chunks[j] =
+            producer.normalize(chunks[j], producer.template load_weights<N>(place_of(j)), inverse_rms);
+      });
+    }
   }
 
   if constexpr (SharesScale) {
     PackedRange<T, Sink::kIsSigned> packed = {};
-    for_each_chunk([&](int j) {
-      if constexpr (Producer::kIsNorm)
-        chunks[j] = producer.normalize(chunks[j], weights[j], place_of(j), inverse_rms);
-      packed.add(chunks[j]);
-    });
-    const Range range = blockDim.x <= kWarpSize ? merge_lanes<Sink::kIsSigned>(packed.total(), blockDim.x)
-                                                : merge_block<Sink::kIsSigned>(packed.total());
+    for_each_chunk([&](int j) { packed.add(chunks[j]); });
+    const Range range = __builtin_expect(blockDim.x > kWarpSize, 1)
+                            ? merge_block<Sink::kIsSigned>(packed.total())
+                            : merge_lanes<Sink::kIsSigned>(packed.total(), blockDim.x);
     const Scale scale = sink.scale_of(range, global_scale);
     for_each_chunk([&](int j) { sink.write_codes(chunks[j], place_of(j), scale, range); });
     sink.write_scale(row, whole, scale);
@@ -175,28 +133,44 @@ __global__ void __launch_bounds__(kMostThreads)
     const int lanes_log2 = Sink::kGroupSize != 0 ? kKnownLanesLog2 : grid.group_lanes_log2;
     for_each_chunk([&](int j) {
       const auto place = place_of(j);
-      const int chunk = threadIdx.x + j * blockDim.x, lanes = 1 << lanes_log2;
+      const int chunk = first_chunk + j * kWarpSize, lanes = 1 << lanes_log2;
       Group group = {chunk >> lanes_log2, lanes, place.count > 0 && (chunk & (lanes - 1)) == 0,
                      chunk >> lanes_log2 == grid.last_group};
       sink.locate(place, group);
-      sink.consume(producer.normalize(chunks[j], weights[j], place, inverse_rms), place, group, global_scale);
+      sink.consume(chunks[j], place, group, global_scale);
     });
   }
+}
+
+template <int N, int Chunks, bool IsRegular, bool SharesScale, class Producer, class Sink>
+void launch_row_kernel(RowGrid grid, const Source& source, const Sink& sink, Runtime& runtime) {
+  using Mask = MaskFor<Producer, Sink>;
+  const int64_t needed = ceil_div(grid.size, N * Chunks);
+  const int64_t lanes = Chunks == 1 && needed < kWarpSize
+                            ? 1 << at_least(ceil_log2(needed), grid.group_lanes_log2)
+                            : round_up(at_least<int64_t>(needed, 1), kWarpSize);
+  const dim3 threads(lanes, lanes <= kWarpSize ? tuning::kNarrowRowThreads / lanes : 1);
+  const int64_t blocks =
+      grid.padding.append(sink, source.rows, ceil_div(grid.segments, threads.y), threads.x * threads.y);
+  launch(runtime, row_kernel<N, Chunks, IsRegular, SharesScale, Producer, Sink, Mask>, blocks, threads, grid,
+         Producer(source), sink, Mask(source.mask));
+}
+
+// Whether to give a segment this many threads, with 32 bytes of each input for each. Otherwise they hold all
+// they can, which keeps more loads in flight but takes a thread longer.
+template <bool SharesScale, class Producer, class Sink>
+bool should_spread(int64_t segments, int64_t threads) {
+  if (threads <= kWarpSize) return true;
+  const bool is_light = !Producer::kReadsTwo && (SharesScale || !Sink::kHasGroups);
+  if (threads > (is_light ? tuning::kWidestSpreadLightRow : tuning::kWidestSpreadRow)) return false;
+  // An add-norm that holds all it can has too few registers left.
+  return (Producer::kIsNorm && Producer::kReadsTwo) || segments * threads <= tuning::kSpreadRowThreads;
 }
 
 // `group_size` is a norm's small group: N times a power of two.
 template <int N, bool SharesScale, class Producer, class Sink>
 bool launch_rows(const Source& source, const Sink& sink, Runtime& runtime, int64_t segment_size,
                  int64_t group_size = N) {
-  using Mask = MaskFor<Producer, Sink>;
-  constexpr int kChunks = kValuesPerThread<typename Producer::T> / N;
-  auto* kernel = row_kernel<N, kChunks, true, SharesScale, Producer, Sink, Mask>;
-  if (!is_regular(source, sink, N, segment_size, N)) {
-    if constexpr (kHasIrregularKernel<Producer, Sink>)
-      kernel = row_kernel<N, kChunks, false, SharesScale, Producer, Sink, Mask>;
-    else
-      return false;
-  }
   RowGrid grid;
   grid.has_mask = source.mask.is_present();
   grid.per_row = at_least<int64_t>(ceil_div(source.cols, segment_size), 1);
@@ -207,17 +181,27 @@ bool launch_rows(const Source& source, const Sink& sink, Runtime& runtime, int64
   grid.group_lanes_log2 = ceil_log2(group_size / N);
   grid.last_group = static_cast<int>(ceil_div(source.cols, group_size) - 1);
 
-  const int64_t chunks = ceil_div(segment_size, N);
-  int64_t per_thread =
-      clamp<int64_t>(ceil_div(grid.segments * chunks, tuning::kSpreadRowThreads), 1, kChunks);
-  per_thread = at_least(per_thread, ceil_div(chunks, kMostThreads));
-  int64_t lanes = at_least(ceil_div(chunks, per_thread), group_size / N);
-  lanes = lanes <= kWarpSize ? int64_t{1} << ceil_log2(lanes) : round_up(lanes, kWarpSize);
-  grid.chunks = static_cast<int>(ceil_div(chunks, lanes));
-  const dim3 threads(lanes, lanes <= kWarpSize ? tuning::kNarrowRowThreads / lanes : 1);
-  const int64_t blocks =
-      grid.padding.append(sink, source.rows, ceil_div(grid.segments, threads.y), threads.x * threads.y);
-  launch(runtime, kernel, blocks, threads, grid, Producer(source), sink, Mask(source.mask));
+  using T = typename Producer::T;
+  const auto launch_with = [&]<int Chunks, bool IsRegular>() {
+    // Other segments this narrow are small groups, which the chunk kernels take.
+    if constexpr (Producer::kIsNorm && !SharesScale) {
+      if (segment_size <= N * kWarpSize)
+        return launch_row_kernel<N, 1, IsRegular, SharesScale, Producer>(grid, source, sink, runtime);
+    }
+    launch_row_kernel<N, Chunks, IsRegular, SharesScale, Producer>(grid, source, sink, runtime);
+  };
+  constexpr int kChunks = kValuesPerThread<T> / N, kSpreadChunks = Producer::kQuantizedChunk / N;
+  if (!is_regular(source, sink, N, segment_size, N)) {
+    if constexpr (!kHasIrregularKernel<Producer, Sink>)
+      return false;
+    else
+      launch_with.template operator()<kChunks, false>();
+  } else if (should_spread<SharesScale, Producer, Sink>(grid.segments,
+                                                        segment_size / Producer::kQuantizedChunk)) {
+    launch_with.template operator()<kSpreadChunks, true>();
+  } else {
+    launch_with.template operator()<kChunks, true>();
+  }
   return true;
 }
 

@@ -21,9 +21,9 @@ struct TileGrid {
 template <class T>
 inline constexpr int kChunksPerThread = T::kBits == 16 ? 2 : 4;
 
-// Fewer registers keep more tiles in flight, and 64 is the most that the largest block can have.
+// 64 registers are the most that the largest block can have.
 template <class T, bool IsRegular>
-__global__ void __maxnreg__(T::kBits == 16 && IsRegular ? 48 : 64)
+__global__ void __maxnreg__(T::kBits == 16 && IsRegular ? tuning::kTileRegisters : 64)
     tile_kernel(const __grid_constant__ TileGrid grid, const __grid_constant__ Sink sink) {
   constexpr int N = Load<T>::kQuantizedChunk, kChunks = kChunksPerThread<T>;
   const uint32_t band = grid.by_per_band.divide(blockIdx.x), tile = blockIdx.x - band * grid.per_band;
@@ -37,7 +37,8 @@ __global__ void __maxnreg__(T::kBits == 16 && IsRegular ? 48 : 64)
   };
 
   const Group group = {tile, 1, threadIdx.x == 0, false, sink.scales.at(band, tile)};
-  wait_for_earlier_kernels(grid.x.at<T>(place_of(0).row, col), group.scale);
+  compute_now(grid.x.at<T>(place_of(0).row, col), group.scale);
+  wait_for_earlier_kernels();
   Chunk<T, N> chunks[kChunks];
 #pragma unroll
   for (int j = 0; j < kChunks; ++j) chunks[j] = Chunk<T, N>::load(grid.x, place_of(j));
