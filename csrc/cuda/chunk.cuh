@@ -14,7 +14,7 @@ struct Place {
   int64_t row;
   int64_t col;
   int count;
-  const char* scale = nullptr;  // set by the `locate` of a producer that reads one
+  const char* factor = nullptr;  // a scale or a gate, set by the producer's `locate`
 };
 
 template <int N, bool IsRegular>
@@ -74,11 +74,13 @@ struct Chunk {
   }
 };
 
+// The usual one first, since they are tried in order.
+using ScaleTypes = List<F32, BF16, F16>;
+
 template <class Types>
-__device__ __forceinline__ float load_row_value(const Broadcast& operand, int64_t row) {
-  const char* address = operand.rows.at(row);
+__device__ __forceinline__ float load_row_value(DType dtype, const char* address) {
   float value = 0;
-  try_select(Types{}, operand.dtype, [&]<class Type>(Type) {
+  try_select(Types{}, dtype, [&]<class Type>(Type) {
     if constexpr (Type::kBits == 32)
       value = Type::decode(global_at<uint32_t>(address));
     else if constexpr (Type::kBits == 16)
@@ -98,11 +100,11 @@ __device__ __forceinline__ Floats<N> load_columns(DType dtype, const char* row, 
   return values;
 }
 
-// `Types` are the dtypes that the operand may have.
+// `Types` are the dtypes that the operand may have, and `row` is where its row starts.
 template <class Types, int N>
-__device__ __forceinline__ Floats<N> load_broadcast(const Broadcast& operand, auto place) {
-  if (operand.is_per_column) return load_columns<Types, N>(operand.dtype, operand.rows.at(place.row), place);
-  const float value = operand.is_present() ? load_row_value<Types>(operand, place.row) : 0.0f;
+__device__ __forceinline__ Floats<N> load_broadcast(const Broadcast& operand, const char* row, auto place) {
+  if (operand.is_per_column) return load_columns<Types, N>(operand.dtype, row, place);
+  const float value = operand.is_present() ? load_row_value<Types>(operand.dtype, row) : 0.0f;
   Floats<N> values;
   for (float& each : values.at) each = value;
   return values;

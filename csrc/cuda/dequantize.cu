@@ -8,11 +8,14 @@ namespace {
 
 template <class T, class Element>
 struct DequantizeStatic : ProducerOf<T> {
+  static constexpr bool kLocatesFactor = true;
   Rows codes;
   Broadcast scale, offset;
 
   explicit DequantizeStatic(const Source& source)
       : codes(source.x), scale(source.factor), offset(source.offset) {}
+
+  __device__ __forceinline__ void locate(auto& place) const { place.factor = scale.rows.at(place.row); }
 
   __device__ __forceinline__ const char* first_address(auto place) const {
     return codes.at<Element>(place.row, place.col);
@@ -25,10 +28,10 @@ struct DequantizeStatic : ProducerOf<T> {
 
   template <int N>
   __device__ __forceinline__ Chunk<T, N> compute(const Chunk<Element, N>& fetched, auto place) const {
-    const Floats<N> scales = load_broadcast<FloatTypes, N>(scale, place);
+    const Floats<N> scales = load_broadcast<ScaleTypes, N>(scale, place.factor, place);
     Floats<N> values;
     if (kIsInteger<Element> && offset.is_present()) {
-      const Floats<N> offsets = load_broadcast<OffsetTypes, N>(offset, place);
+      const Floats<N> offsets = load_broadcast<OffsetTypes, N>(offset, offset.rows.at(place.row), place);
       values = fetched.widen();
       for (int i = 0; i < N; ++i) values.at[i] -= offsets.at[i];
     } else {
@@ -43,7 +46,7 @@ struct DequantizeStatic : ProducerOf<T> {
 template <class T, class Element, bool IsRagged>
 struct Dequantize : ProducerOf<T> {
   static constexpr int kStoredChunk = Element::kBits == 8 ? ProducerOf<T>::kStoredChunk : kPerWord<Element>;
-  static constexpr bool kReadsScale = !IsRagged;
+  static constexpr bool kLocatesFactor = !IsRagged;
   Rows codes;
   GlobalScale global_scale;
   Divider32 by_group_chunks;
@@ -62,8 +65,8 @@ struct Dequantize : ProducerOf<T> {
 
   __device__ __forceinline__ void locate(auto& place) const {
     const auto chunk = static_cast<uint32_t>(static_cast<uint64_t>(place.col) / kStoredChunk);
-    if constexpr (kReadsScale)
-      place.scale = scales.at(bands.of_row(place.row), by_group_chunks.divide(chunk));
+    if constexpr (kLocatesFactor)
+      place.factor = scales.at(bands.of_row(place.row), by_group_chunks.divide(chunk));
   }
 
   __device__ __forceinline__ const char* first_address(auto place) const {
@@ -89,8 +92,8 @@ struct Dequantize : ProducerOf<T> {
         values.at[i] *= scales.load(scales.at(band, group), global);
       }
     } else {
-      __builtin_assume(__isGlobal(place.scale));
-      const float scale = scales.load(place.scale, global);
+      __builtin_assume(__isGlobal(place.factor));
+      const float scale = scales.load(place.factor, global);
       // Only now, or the scale's load would wait for the codes'.
       values = fetched.widen();
       for (float& value : values.at) value *= scale;

@@ -1,9 +1,8 @@
 // Pairs a producer with every dtype, every function of a list and every sink.
 #pragma once
 
-#include "cuda/kernels.h"
+#include "cuda/groups.cuh"
 #include "cuda/producers.cuh"
-#include "cuda/shapes/rows.cuh"
 
 namespace quantops::cuda {
 

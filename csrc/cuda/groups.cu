@@ -1,7 +1,6 @@
 // Plain loads, quantized in groups that lie within a row.
-#include "cuda/kernels.h"
+#include "cuda/groups.cuh"
 #include "cuda/producers.cuh"
-#include "cuda/shapes/rows.cuh"
 
 namespace quantops::cuda {
 namespace {
@@ -13,6 +12,14 @@ bool try_format(const Source& source, const Quantization& job, Runtime& runtime)
     const int64_t size = job.tiling.tile_cols;
     if (size % 2 != 0 && size < source.cols) return false;
     if (size != Format::kGroupSize) return try_groups_of_any_size<Load<T>, Format>(source, job, runtime);
+  }
+  // A thread has one group at most, so with tiny ones most of a usual chunk would be padding.
+  if constexpr (Format::kHasAnyGroupSize && Format::Element::kBits == 8) {
+    constexpr int kTiny = kPerWord<typename Format::Element>;
+    if (const int64_t size = group_size_of(source, job); size <= kTiny) {
+      launch_walk<kTiny, Walk::kIrregular, Load<T>>(source, Quantize<Format>(job), runtime, size);
+      return true;
+    }
   }
   return try_groups<Load<T>, Format>(source, job, runtime);
 }

@@ -8,6 +8,7 @@
 namespace quantops::cuda {
 
 inline constexpr int kWarpSize = 32;
+inline constexpr int kMostThreads = 1024;
 inline constexpr unsigned kFullWarp = 0xFFFFFFFF;
 
 // Lets the next kernel's blocks take their places and work out their addresses. Calling it again is harmless.
@@ -17,7 +18,9 @@ __device__ __forceinline__ void let_next_kernel_start() {
 #endif
 }
 
-// Every thread calls this before it reads or writes global memory.
+// Every thread calls this before it reads or writes global memory. Blocks that start early go wherever there
+// is room, which can leave some multiprocessors full and others idle. So a grid of about one wave may hold
+// them back.
 __device__ __forceinline__ void wait_for_earlier_kernels(bool lets_next_start = true) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -42,6 +45,8 @@ __device__ __forceinline__ void compute_now([[maybe_unused]] Pointers... address
 constexpr int blocks_with_registers(int threads, int registers) {
 #if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
   constexpr int kResidentThreads = 2048;
+#elif __CUDA_ARCH__ == 860 || __CUDA_ARCH__ == 890 || __CUDA_ARCH__ == 1200
+  constexpr int kResidentThreads = 1536;
 #else
   constexpr int kResidentThreads = 1024;
 #endif

@@ -9,18 +9,20 @@ namespace quantops::cuda {
 template <class Type>
 struct ProducerOf {
   using T = Type;
-  static constexpr bool kTakesMask = false;
+  static constexpr bool kIsGated = false;
   static constexpr bool kIsNorm = false;
   static constexpr bool kIsPlainLoad = false;
   static constexpr bool kReadsTwo = false;
-  static constexpr bool kReadsScale = false;
+  static constexpr bool kLocatesFactor = false;
+  // Whether the grid may hold back the next kernel. The choice itself slows most kernels more than it saves.
+  static constexpr bool kMayDelayNextKernel = false;
   // Without fused kernels for irregular calls, those are stored and then quantized.
   static constexpr bool kFusesIrregular = true;
   // Values in a chunk: 16 bytes for each store, and 32 bytes of each input for a quantized one.
   static constexpr int kStoredChunk = 128 / T::kBits;
   static constexpr int kQuantizedChunk = 256 / T::kBits;
 
-  // Finds what the chunk needs beside its values. It reads no memory.
+  // With `kLocatesFactor`, a first step that reads no memory. Only the chunk kernels take it.
   __device__ __forceinline__ void locate(auto&) const {}
 };
 
@@ -92,7 +94,7 @@ struct ChunkPair {
 
 template <class T, class Function>
 struct Gated : ProducerOf<T> {
-  static constexpr bool kTakesMask = true;
+  static constexpr bool kIsGated = true;
   static constexpr bool kReadsTwo = true;
   Rows x;
   int64_t cols;
@@ -138,12 +140,16 @@ struct Gated : ProducerOf<T> {
 
 template <class T, class Gate>
 struct GatedResidual : ProducerOf<T> {
+  static constexpr bool kLocatesFactor = true;
+  static constexpr bool kMayDelayNextKernel = true;
   static constexpr bool kReadsTwo = true;
   Rows update, residual;
   Broadcast gate;
 
   explicit GatedResidual(const Source& source)
       : update(source.x), residual(source.second), gate(source.factor) {}
+
+  __device__ __forceinline__ void locate(auto& place) const { place.factor = gate.rows.at(place.row); }
 
   __device__ __forceinline__ const char* first_address(auto place) const {
     return update.at<T>(place.row, place.col);
@@ -156,7 +162,7 @@ struct GatedResidual : ProducerOf<T> {
 
   template <int N>
   __device__ __forceinline__ Chunk<T, N> compute(const ChunkPair<T, N>& fetched, auto place) const {
-    Floats<N> values = load_broadcast<List<Gate>, N>(gate, place);
+    Floats<N> values = load_broadcast<List<Gate>, N>(gate, place.factor, place);
     const Floats<N> updates = fetched.first.widen(), residuals = fetched.second.widen();
     for (int i = 0; i < N; ++i) values.at[i] *= updates.at[i];
     values = Chunk<Gate, N>::narrow(values).widen();

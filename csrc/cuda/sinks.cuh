@@ -225,18 +225,21 @@ struct QuantizeStatic : SinkDefaults {
   template <class T, int N>
   __device__ __forceinline__ void consume(const Chunk<T, N>& chunk, auto place, Group, float) const {
     const bool has_offset = kIsInteger<Element> && job.offset.is_present();
+    const char* scale_row = job.scale.rows.at(place.row);
     Floats<N> values;
     if constexpr (IsPerColumn) {
-      const Floats<N> scales = load_broadcast<FloatTypes, N>(job.scale, place);
+      const Floats<N> scales = load_broadcast<FloatTypes, N>(job.scale, scale_row, place);
       values = chunk.widen();
       for (int i = 0; i < N; ++i) values.at[i] /= scales.at[i];
       if (has_offset) {
-        const Floats<N> offsets = load_broadcast<OffsetTypes, N>(job.offset, place);
+        const Floats<N> offsets =
+            load_broadcast<OffsetTypes, N>(job.offset, job.offset.rows.at(place.row), place);
         for (int i = 0; i < N; ++i) values.at[i] = add_offset(zero_if_nan(values.at[i]), offsets.at[i]);
       }
     } else {
-      const float scale = load_row_value<RowScaleTypes>(job.scale, place.row);
-      const float offset = has_offset ? load_row_value<OffsetTypes>(job.offset, place.row) : 0.0f;
+      const float scale = load_row_value<ScaleTypes>(job.scale.dtype, scale_row);
+      const float offset =
+          has_offset ? load_row_value<OffsetTypes>(job.offset.dtype, job.offset.rows.at(place.row)) : 0.0f;
       if (__builtin_expect(!Divisor::is_quick(scale, range_of<false>(chunk).above), 0)) {
         return encode_slowly<Element>(chunk, scale, offset, -kInfinity, kInfinity).store(job.codes, place);
       }
@@ -249,9 +252,6 @@ struct QuantizeStatic : SinkDefaults {
     }
     Chunk<Element, N>::narrow(values).store(job.codes, place);
   }
-
- private:
-  using RowScaleTypes = List<F32, BF16, F16>;  // the usual one first
 };
 
 }  // namespace quantops::cuda

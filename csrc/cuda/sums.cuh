@@ -60,16 +60,15 @@ __device__ __forceinline__ float sum_each_over_warp(const float (&sums)[Count], 
 template <int Count>
 __device__ __forceinline__ float sum_block(const float (&sums)[Count]) {
   static_assert(Count <= 4);
-  __shared__ float4 of_warps[kWarpSize];
+  __shared__ float4 of_warps[kWarpSize];  // padded with zeros to a multiple of four
   const unsigned warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const unsigned count = blockDim.x / kWarpSize * Count;
+  float* parts = reinterpret_cast<float*>(of_warps);
+  if (Count != 4 && threadIdx.x < -count % 4) parts[count + threadIdx.x] = 0;
   float padded[1 << ceil_log2(Count)] = {};
   for (int j = 0; j < Count; ++j) padded[j] = sums[j];
   const float sum = sum_each_over_warp(padded);
-  // The last warp pads the sums with zeros to a multiple of four.
-  const unsigned index = warp * Count + lane;
-  if (lane < Count || (Count != 4 && index >= count && index < round_up(count, 4)))
-    reinterpret_cast<float*>(of_warps)[index] = lane < Count ? sum : 0.0f;
+  if (lane < Count) parts[warp * Count + lane] = sum;
   __syncthreads();
   // Eight lanes mostly suffice. Every eight then do the same, with fewer shuffles.
   const unsigned lanes = Count == 1 || count <= 32 ? 8 : kWarpSize, part = lane & (lanes - 1);

@@ -7,21 +7,24 @@
 
 namespace quantops::cuda::tuning {
 
-// Chunk kernels: threads in a block, and the same for grids that do not fill the GPU. Gated quantizers take
-// the smaller block too, which was measured on an H200.
+// Chunk kernels: threads in a block, and the same for grids that do not fill the GPU.
 inline constexpr int kChunkThreads = 256;
 inline constexpr int kFewChunkThreads = 128;
-inline constexpr int kSmallGridThreads = 32768;
+inline constexpr int kSmallGridThreads = 20480;
+// Measured on an H200.
+inline constexpr int kGatedQuantizerThreads = 128;
+// Plain FP8 and INT8 in groups of 128 are fastest with about 40 warps on a multiprocessor.
+inline constexpr int kUsualGroupThreads = 416;
 
-// A grid's load is its threads for each multiprocessor. Between the first two loads it is cut into two blocks
-// for each. From there to the third, the next kernel starts only as blocks finish.
+// A grid's load is its threads for each multiprocessor. Between the first two loads a quantizer's grid is cut
+// into two blocks for each. From there to the third, the gated residual holds back the next kernel.
 inline constexpr int kEvenLoadFrom = 512;
 inline constexpr int kEvenLoadUpTo = 1024;
 inline constexpr int kLateStartUpTo = 1536;
 
 // Column-major and swizzled byte scales: the rows that a warp stacks, and the fewest rows for which it does.
 inline constexpr int kStackRows = 8;
-inline constexpr int kFewestRowsToStack = 32;
+inline constexpr int kFewestRowsToStack = 16;
 
 // With rows to skip, a thread takes several chunks, so that fewer blocks start only to end.
 inline constexpr int kMaskedSteps = 4;
@@ -49,11 +52,15 @@ inline constexpr int kIrregularRowFetchBytes = 96;
 inline constexpr int kTileRegisters = 48;
 
 // Two-pass kernels: blocks for each multiprocessor.
-inline constexpr int kSpanBlocksPerSm = 8;
+inline constexpr int kSpanBlocksPerSm = 4;
 inline constexpr int kColumnBlocksPerSm = 3;
 
 // Column kernels: threads across a strip, and the tallest band that is done in one launch.
 inline constexpr int kColumnLanes = 16;
 inline constexpr int kOneLaunchColumnRows = 512;
+// The steps that a measuring thread loads at once, in 16 bits, and the tallest band that lets the next kernel
+// start early.
+inline constexpr int kMeasuredColumnSteps = 2;
+inline constexpr int kEarlyStartColumnRows = 128;
 
 }  // namespace quantops::cuda::tuning

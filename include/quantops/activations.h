@@ -22,8 +22,8 @@ QUANTOPS_INLINE float approximate_exp2(float x) {
   return x;
 #else
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves the biased exponent in the sum's low bits
-  // Clamped as integers, since g++ turns a float clamp into a string of blends. A NaN is lost, but every
-  // caller multiplies the result by it again.
+  // Clamped as integers, since g++ turns a float clamp into a string of blends. That loses a NaN, but callers
+  // multiply the result by the input that it came from.
   const auto from_below = static_cast<int32_t>(at_most(to_bits(x), to_bits(-127.0f)));
   x = from_bits(at_most(from_below, static_cast<int32_t>(to_bits(128.0f))));
   const float rounded = x + kRounder;

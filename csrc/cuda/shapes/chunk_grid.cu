@@ -36,14 +36,13 @@ int ChunkGrid::advance(int64_t all_rows, Kernel kernel, const Runtime& runtime) 
   slots = static_cast<uint32_t>(count);
   steps = kernel.has_steps && has_mask && count >= tuning::kMaskedStepsFromThreads ? tuning::kMaskedSteps : 1;
 
-  // The blocks of a kernel that starts early go wherever the one before leaves room. When both fit the GPU at
-  // once, or nearly, that can leave some multiprocessors full and others idle.
   const int64_t load = ceil_div(count, multiprocessors(runtime));
-  lets_next_start_early = kernel.is_heavy || load <= tuning::kEvenLoadUpTo || load > tuning::kLateStartUpTo;
-  if (load > tuning::kEvenLoadFrom && load <= tuning::kEvenLoadUpTo)
+  lets_next_start_early = load <= tuning::kEvenLoadUpTo || load > tuning::kLateStartUpTo;
+  if (kernel.quantizes && load > tuning::kEvenLoadFrom && load <= tuning::kEvenLoadUpTo)
     return static_cast<int>(round_up(ceil_div(load, 2), kWarpSize));
-  const bool takes_few = (kernel.is_heavy && !has_mask) || count <= tuning::kSmallGridThreads;
-  return takes_few ? tuning::kFewChunkThreads : tuning::kChunkThreads;
+  if (count <= tuning::kSmallGridThreads) return tuning::kFewChunkThreads;
+  if (has_mask) return tuning::kChunkThreads;
+  return load <= tuning::kEvenLoadFrom ? at_most(kernel.threads, tuning::kChunkThreads) : kernel.threads;
 }
 
 }  // namespace quantops::cuda

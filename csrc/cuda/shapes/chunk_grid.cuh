@@ -12,6 +12,12 @@ enum class Walk { kIrregular, kRegular, kStacked };
 
 inline constexpr int kStackLanes = kWarpSize / tuning::kStackRows;
 inline constexpr int kMostChunkThreads = 512;
+static_assert(tuning::kEvenLoadUpTo <= 2 * kMostChunkThreads);
+
+// Stacked kernels take no mask, and a launch must hold several stacks.
+inline bool suits_stacking(const Source& source) {
+  return !source.mask.is_present() && source.rows >= tuning::kFewestRowsToStack && source.cols <= 1 << 28;
+}
 
 // A slot is a thread's turn at a chunk. A group takes a power of two of slots, of which the last may be idle
 // or have a short chunk. Without groups, each chunk counts as one.
@@ -31,8 +37,8 @@ struct ChunkGrid {
 
   struct Kernel {
     Walk walk;
-    bool has_steps;
-    bool is_heavy;  // takes so many registers that a multiprocessor holds half its threads
+    bool has_steps, quantizes;
+    int threads;  // in a block of a large grid
   };
 
   // Indices within a launch are 32 bits wide, so the largest sources take several. This moves on to the rows

@@ -10,8 +10,9 @@ struct NoMask {
   explicit NoMask(const RowMask&) {}
 };
 
+// Of the producers, only gated activations skip rows.
 template <class Producer, class Sink>
-using MaskFor = std::conditional_t<Producer::kTakesMask || Sink::kTakesMask, RowMask, NoMask>;
+using MaskFor = std::conditional_t<Producer::kIsGated || Sink::kTakesMask, RowMask, NoMask>;
 
 template <class Producer, class Sink>
 inline constexpr bool kHasIrregularKernel =
@@ -19,21 +20,26 @@ inline constexpr bool kHasIrregularKernel =
 
 template <class Producer, class Sink>
 inline constexpr bool kHasStackedKernel =
-    (Producer::kIsPlainLoad || Producer::kTakesMask) && Sink::kHasByteScales && Sink::kGroupSize != 0;
+    (Producer::kIsPlainLoad || Producer::kIsGated) && Sink::kHasByteScales && Sink::kGroupSize != 0;
 
-// A loop over several chunks costs registers, so only the usual regular kernels that take a mask have one.
+// A loop over several chunks costs registers, so only the usual regular gated kernels have one.
 template <Walk Kind, class Producer, class Sink>
 inline constexpr bool kHasSteps =
-    Kind == Walk::kRegular && Producer::kTakesMask && (!Sink::kHasGroups || Sink::kGroupSize != 0);
+    Kind == Walk::kRegular && Producer::kIsGated && (!Sink::kHasGroups || Sink::kGroupSize != 0);
 
 template <class Producer, class Sink>
-inline constexpr bool kIsHeavy = Producer::kTakesMask && Sink::kHasGroups;
+inline constexpr bool kIsHeavy = Producer::kIsGated && Sink::kHasGroups;
+
+template <class Producer, class Sink>
+constexpr int chunk_threads() {
+  if (kIsHeavy<Producer, Sink>) return tuning::kGatedQuantizerThreads;
+  return Producer::kIsPlainLoad && Sink::kIsShortcut ? tuning::kUsualGroupThreads : tuning::kChunkThreads;
+}
 
 // 0 leaves the choice to the compiler.
 template <Walk Kind, class Producer, class Sink>
 constexpr int chunk_registers() {
-  if (Kind != Walk::kIrregular)
-    return Producer::kTakesMask && !Sink::kHasGroups ? tuning::kGatedRegisters : 0;
+  if (Kind != Walk::kIrregular) return Producer::kIsGated && !Sink::kHasGroups ? tuning::kGatedRegisters : 0;
   if (Producer::T::kBits == 32 || kIsHeavy<Producer, Sink>) return tuning::kWideIrregularRegisters;
   return Producer::kReadsTwo ? tuning::kPairedIrregularRegisters : 0;
 }
@@ -75,9 +81,9 @@ __global__ void __launch_bounds__(kMostChunkThreads,
 
     producer.locate(place);
     const char* output = sink.locate(place, group);
-    const char* scale = Sink::kHasGroups ? group.scale : Producer::kReadsScale ? place.scale : output;
-    compute_now(producer.first_address(place), output, scale);
-    wait_for_earlier_kernels(grid.lets_next_start_early);
+    const char* side = Sink::kHasGroups ? group.scale : Producer::kLocatesFactor ? place.factor : output;
+    compute_now(producer.first_address(place), output, side);
+    wait_for_earlier_kernels(!Producer::kMayDelayNextKernel || grid.lets_next_start_early);
     if constexpr (kIsMasked) {
       if (__builtin_expect(grid.has_mask, 0)) {
         const bool is_skipped = mask.skips(place.row);
@@ -91,7 +97,7 @@ __global__ void __launch_bounds__(kMostChunkThreads,
     const float global_scale = sink.global_scale(place.row);
     sink.consume(producer.compute(fetched, place), place, group, global_scale);
   }
-  let_next_kernel_start();
+  if (Producer::kMayDelayNextKernel) let_next_kernel_start();
 }
 
 template <int N>
@@ -100,7 +106,10 @@ inline constexpr int kLargestSmallGroup = kWarpSize * N;
 template <int N, Walk Kind, class Producer, class Sink>
 void launch_walk(const Source& source, const Sink& sink, Runtime& runtime, int64_t group_size) {
   using Mask = std::conditional_t<Kind == Walk::kStacked, NoMask, MaskFor<Producer, Sink>>;
-  constexpr ChunkGrid::Kernel kKernel = {Kind, kHasSteps<Kind, Producer, Sink>, kIsHeavy<Producer, Sink>};
+  constexpr ChunkGrid::Kernel kKernel = {.walk = Kind,
+                                         .has_steps = kHasSteps<Kind, Producer, Sink>,
+                                         .quantizes = Sink::kHasGroups || Producer::kIsPlainLoad,
+                                         .threads = chunk_threads<Producer, Sink>()};
   ChunkGrid grid(source, N, group_size);
   if constexpr (Sink::kHasGroups)
     grid.ignores_skipped &= sink.scales.packing != Packing::kSwizzled || grid.last_group % 4 == 3;
@@ -121,8 +130,7 @@ bool launch_chunks(const Source& source, const Sink& sink, Runtime& runtime, int
     return kHasIrregularKernel<Producer, Sink>;
   }
   if constexpr (kHasStackedKernel<Producer, Sink>) {
-    if (sink.scales.interleaves_rows() && source.rows >= tuning::kFewestRowsToStack &&
-        !source.mask.is_present()) {
+    if (sink.scales.interleaves_rows() && suits_stacking(source)) {
       launch_walk<N, Walk::kStacked, Producer>(source, sink, runtime, group_size);
       return true;
     }

@@ -4,7 +4,8 @@
 #include <bit>
 
 #include "cuda/kernels.h"
-#include "cuda/shapes/rows.cuh"
+#include "cuda/sinks.cuh"
+#include "cuda/tuning.h"
 
 namespace quantops::cuda {
 namespace {
@@ -30,6 +31,7 @@ struct ColumnGrid {
   Divider32 by_strips, by_slabs;
   int lanes_log2;
   int merged_cols;  // adjacent columns whose ranges the block still has to merge
+  bool lets_next_start_early;
   Summary summary;
 };
 
@@ -55,19 +57,21 @@ class Strip {
     return {row, first_col + offset, row < end_row_ ? count_ : 0};
   }
 
-  __device__ __forceinline__ void load(int step, Chunk<T, N> (&chunks)[kRowsPerStep]) const {
+  // `chunks` holds one step, or several.
+  template <int Count>
+  __device__ __forceinline__ void load(int step, Chunk<T, N> (&chunks)[Count]) const {
 #pragma unroll
-    for (int j = 0; j < kRowsPerStep; ++j) chunks[j] = Chunk<T, N>::load(grid_.x, place(step, j));
+    for (int j = 0; j < Count; ++j) chunks[j] = Chunk<T, N>::load(grid_.x, place(step, j));
   }
 
   // The range of the strip's column `threadIdx.x`. `chunks` is left with the last step's values.
-  template <bool IsSigned>
-  __device__ __forceinline__ Range measure(Chunk<T, N> (&chunks)[kRowsPerStep]) const {
+  template <bool IsSigned, int Count>
+  __device__ __forceinline__ Range measure(Chunk<T, N> (&chunks)[Count]) const {
     constexpr int kWords = Chunk<T, N>::kWords;
     __shared__ PackedRange<T, IsSigned> of_warps[kWarps][kWarpSize * kWords];
     PackedRange<T, IsSigned> packed[kWords] = {};
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
+    for (int step = 0; step < steps; step += Count / kRowsPerStep) {
       load(step, chunks);
       for (const Chunk<T, N>& chunk : chunks) {
         for (int i = 0; i < kWords; ++i) packed[i].add(chunk.words.at[i]);
@@ -99,10 +103,11 @@ class Strip {
 };
 
 template <class T, bool IsRegular, bool IsSigned>
-__global__ void __launch_bounds__(kThreads) measure_columns_kernel(const __grid_constant__ ColumnGrid grid) {
+__global__ void __launch_bounds__(kThreads, tuning::kColumnBlocksPerSm)
+    measure_columns_kernel(const __grid_constant__ ColumnGrid grid) {
   const Strip<T, IsRegular> strip(grid);
-  wait_for_earlier_kernels();
-  Chunk<T, N> chunks[kRowsPerStep];
+  wait_for_earlier_kernels(grid.lets_next_start_early);
+  Chunk<T, N> chunks[kRowsPerStep * (IsRegular && T::kBits == 16 ? tuning::kMeasuredColumnSteps : 1)];
   const Range range = strip.template measure<IsSigned>(chunks);
   const int64_t col = strip.first_col + threadIdx.x;
   if (threadIdx.x < strip.width && col < grid.cols) {
@@ -192,7 +197,7 @@ __global__ void __launch_bounds__(kThreads, T::kBits == 16 && !Sink::kIsSigned ?
   const int64_t col = strip.first_col + threadIdx.x, tile = grid.by_tile_cols.divide(col);
   const bool has_column = threadIdx.x < strip.width && col < grid.cols;
 
-  wait_for_earlier_kernels();
+  wait_for_earlier_kernels(grid.lets_next_start_early);
   Chunk<T, N> chunks[kRowsPerStep];
   Range range;
   if (grid.summary.ranges == nullptr) {
@@ -275,6 +280,7 @@ void quantize_columns_as(const Source& source, const Quantization& job, Runtime&
                      Divider32(slabs),
                      ceil_log2(lanes),
                      merges_in_warp ? static_cast<int>(tile_cols) : 1,
+                     tile_rows <= tuning::kEarlyStartColumnRows,
                      {}};
   using Sink = Quantize<Format>;
   const Sink sink(job);

@@ -6,8 +6,6 @@
 
 namespace quantops::cuda {
 
-inline constexpr int kMostThreads = 1024;
-
 template <class T>
 inline constexpr int kValuesPerThread = T::kBits == 16 ? 32 : 24;
 
@@ -42,6 +40,7 @@ template <int N, int Chunks, bool IsRegular, bool SharesScale, class Producer, c
 __global__ void __launch_bounds__(kMostThreads)
     row_kernel(const __grid_constant__ RowGrid grid, const __grid_constant__ Producer producer,
                const __grid_constant__ Sink sink, const __grid_constant__ Mask mask) {
+  static_assert(!Producer::kLocatesFactor);
   using T = typename Producer::T;
   if (Sink::kHasGroups && !Sink::kIsShortcut && grid.padding.run()) return;
   const int64_t wanted = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
@@ -144,6 +143,11 @@ __global__ void __launch_bounds__(kMostThreads)
 
 template <int N, int Chunks, bool IsRegular, bool SharesScale, class Producer, class Sink>
 void launch_row_kernel(RowGrid grid, const Source& source, const Sink& sink, Runtime& runtime) {
+  // Only norms come here with rows of a warp's chunks or fewer, and those take one chunk for each thread.
+  if constexpr (Chunks > 1 && Producer::kIsNorm && !SharesScale) {
+    if (grid.size <= N * kWarpSize)
+      return launch_row_kernel<N, 1, IsRegular, SharesScale, Producer>(grid, source, sink, runtime);
+  }
   using Mask = MaskFor<Producer, Sink>;
   const int64_t needed = ceil_div(grid.size, N * Chunks);
   const int64_t lanes = Chunks == 1 && needed < kWarpSize
@@ -181,66 +185,17 @@ bool launch_rows(const Source& source, const Sink& sink, Runtime& runtime, int64
   grid.group_lanes_log2 = ceil_log2(group_size / N);
   grid.last_group = static_cast<int>(ceil_div(source.cols, group_size) - 1);
 
-  using T = typename Producer::T;
-  const auto launch_with = [&]<int Chunks, bool IsRegular>() {
-    // Other segments this narrow are small groups, which the chunk kernels take.
-    if constexpr (Producer::kIsNorm && !SharesScale) {
-      if (segment_size <= N * kWarpSize)
-        return launch_row_kernel<N, 1, IsRegular, SharesScale, Producer>(grid, source, sink, runtime);
-    }
-    launch_row_kernel<N, Chunks, IsRegular, SharesScale, Producer>(grid, source, sink, runtime);
-  };
-  constexpr int kChunks = kValuesPerThread<T> / N, kSpreadChunks = Producer::kQuantizedChunk / N;
+  constexpr int kMostChunks = kValuesPerThread<typename Producer::T> / N, kSpread = Producer::kQuantizedChunk;
   if (!is_regular(source, sink, N, segment_size, N)) {
-    if constexpr (!kHasIrregularKernel<Producer, Sink>)
-      return false;
-    else
-      launch_with.template operator()<kChunks, false>();
-  } else if (should_spread<SharesScale, Producer, Sink>(grid.segments,
-                                                        segment_size / Producer::kQuantizedChunk)) {
-    launch_with.template operator()<kSpreadChunks, true>();
-  } else {
-    launch_with.template operator()<kChunks, true>();
+    if constexpr (kHasIrregularKernel<Producer, Sink>)
+      launch_row_kernel<N, kMostChunks, false, SharesScale, Producer>(grid, source, sink, runtime);
+    return kHasIrregularKernel<Producer, Sink>;
   }
-  return true;
-}
-
-// A group that is longer than its row is the row.
-inline int64_t group_size_of(const Source& source, const Quantization& job) {
-  return clamp<int64_t>(job.tiling.tile_cols, 1, at_least<int64_t>(source.cols, 1));
-}
-
-// Quantizes groups of any size that fits a block, and says whether they did.
-template <class Producer, class Format>
-bool try_groups_of_any_size(const Source& source, const Quantization& job, Runtime& runtime) {
-  constexpr int N = Producer::kQuantizedChunk;
-  const int64_t size = group_size_of(source, job);
-  if (size <= kLargestSmallGroup<N>)
-    return launch_chunks<N, Producer>(source, Quantize<Format>(job), runtime, size);
-  return size <= kLongestRow<typename Producer::T> &&
-         launch_rows<N, true, Producer>(source, Quantize<Format>(job), runtime, size);
-}
-
-template <class Producer, class Format>
-bool try_groups(const Source& source, const Quantization& job, Runtime& runtime) {
-  if constexpr (Format::kGroupSize != 0) {
-    using Usual = Quantize<Format, true>;
-    if (Usual::fits(job) &&
-        launch_chunks<Producer::kQuantizedChunk, Producer>(source, Usual(job), runtime, Format::kGroupSize))
-      return true;
-  }
-  if constexpr (Format::kHasAnyGroupSize)
-    return try_groups_of_any_size<Producer, Format>(source, job, runtime);
+  if (should_spread<SharesScale, Producer, Sink>(grid.segments, segment_size / kSpread))
+    launch_row_kernel<N, kSpread / N, true, SharesScale, Producer>(grid, source, sink, runtime);
   else
-    return false;
-}
-
-template <class Producer>
-bool try_named_formats(const Source& source, const Quantization& job, Runtime& runtime) {
-  bool is_done = false;
-  select(NamedFormats{}, job.format,
-         [&]<class Format>(Format) { is_done = try_groups<Producer, Format>(source, job, runtime); });
-  return is_done;
+    launch_row_kernel<N, kMostChunks, true, SharesScale, Producer>(grid, source, sink, runtime);
+  return true;
 }
 
 }  // namespace quantops::cuda

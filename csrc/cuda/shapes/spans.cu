@@ -3,7 +3,8 @@
 // going backwards so that it starts on what is still in the L2 cache.
 #include "cuda/kernels.h"
 #include "cuda/producers.cuh"
-#include "cuda/shapes/rows.cuh"
+#include "cuda/sinks.cuh"
+#include "cuda/tuning.h"
 
 namespace quantops::cuda {
 namespace {
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   const SpanWalk<T, IsRegular> walk(grid);
   Group group = {walk.group, 1, walk.part == 0 && threadIdx.x == 0, walk.group == grid.per_band - 1,
                  sink.scales.at(walk.band, walk.group)};
-  wait_for_earlier_kernels();
+  wait_for_earlier_kernels(/*lets_next_start=*/grid.steps == 1);
   if (walk.is_skipped()) {
     for (int64_t i = 0; i < grid.steps * kChunksPerStep; ++i) {
       sink.template skip<N>(walk.place(i / kChunksPerStep, i % kChunksPerStep), group, grid.mask);

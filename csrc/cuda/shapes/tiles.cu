@@ -1,7 +1,8 @@
 // The kernel shape that holds a tile of FP8 weights in a block's registers.
 #include "cuda/kernels.h"
 #include "cuda/producers.cuh"
-#include "cuda/shapes/rows.cuh"
+#include "cuda/sinks.cuh"
+#include "cuda/tuning.h"
 
 namespace quantops::cuda {
 namespace {
