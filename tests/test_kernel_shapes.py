@@ -79,7 +79,7 @@ def test_short_chunks_of_every_length_at_every_alignment(device, offset):
         quantize.run_out([codes])
         assert_same_bytes(codes, q)
         quantize.check_out([Guarded(q.shape, q.dtype, device, (width + 5, 1), offset)])
-        check("dequantize", codes, scale)
+        check("dequantize", codes, scale, None, torch.bfloat16)
 
 
 @pytest.mark.parametrize("rows", [90, 150, 200])

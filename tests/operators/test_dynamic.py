@@ -109,3 +109,11 @@ def test_one_sided_empty_and_scalar_inputs(device, operator, code):
         for dims in ([], [0], [1], [0, 1]):
             call(operator, values, dims, out_dtype=code).check_out()
     check(operator, x[0, 0], [], out_dtype=code)
+
+
+@pytest.mark.parametrize(("shape", "dims"), [((3001, 4096), [0]), ((48, 200_000), [1])], ids=str)
+def test_every_step_of_a_long_reduction_counts(device, shape, dims):
+    # So large that a GPU's blocks each take several steps, with the many extremes spread over all of them.
+    x = data.noise(shape, torch.bfloat16, device)
+    check("dynamic_quantize_symmetric", x, dims)
+    check("dynamic_quantize_asymmetric", x.float(), dims)

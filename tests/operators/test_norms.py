@@ -5,7 +5,7 @@ import torch
 
 import quantops
 from tests.support import data
-from tests.support.asserts import assert_same_bytes
+from tests.support.asserts import assert_same_bytes, assert_same_results
 from tests.support.calls import call, check
 from tests.support.formats import LARGE_SHAPES, WIDTHS, rows_for
 from tests.support.memory import place
@@ -36,13 +36,19 @@ def test_large_input(device, dtype):
 
 
 @each_dtype
-def test_a_row_sums_in_one_order_whatever_its_batch_and_alignment(device, dtype):
+def test_a_row_sums_in_one_order_whatever_its_batch_sink_and_alignment(device, dtype):
     # Float32 output shows a sum that is one ulp off; 16-bit output needs many elements to show it.
     for width in WIDTHS:
         x, _, weight = operands((max(2, min(4097, 2**22 // width)), width), dtype, device)
         batch = quantops.rms_norm(x, weight, 1e-6)
         for rows in (slice(-1, None), slice(0, 17)):
             assert_same_bytes(quantops.rms_norm(x[rows], weight, 1e-6), batch[rows], f"width {width}")
+        pieces = torch.cat([quantops.rms_norm(piece, weight, 1e-6) for piece in x.chunk(32)])
+        assert_same_bytes(pieces, batch, f"width {width}, in pieces")
+        added, _ = quantops.add_rms_norm(x, torch.full_like(x, -0.0), weight, 1e-6)
+        assert_same_bytes(added, batch, f"width {width}, with a residual")
+        fused = quantops.rms_norm_quantize(x, weight, 1e-6, "int8", 16)
+        assert_same_results(fused, quantops.quantize_groups(batch, "int8", 16), f"width {width}, fused")
         for placement in ("misaligned", "odd_rows"):
             moved = quantops.rms_norm(place(x, placement), place(weight, placement), 1e-6)
             assert_same_bytes(moved, batch, f"width {width}, {placement}")
