@@ -15,6 +15,7 @@ FILE = "h100_counters.json"
 METRICS = {
     "ns": "gpu__time_duration.sum",
     "dram_percent": "dram__throughput.avg.pct_of_peak_sustained_elapsed",
+    "l2_percent": "lts__throughput.avg.pct_of_peak_sustained_elapsed",
     "issue_percent": "sm__inst_issued.avg.pct_of_peak_sustained_active",
     "occupancy_percent": "sm__warps_active.avg.pct_of_peak_sustained_active",
     "warp_instructions": "smsp__inst_executed.sum",

@@ -57,8 +57,8 @@ def _targets(gpu: Results, cpu: Results) -> str:
 
 
 def _counters(launches: list[counters.Launch]) -> str:
-    header = ("Case", "Kernel", "Time", "DRAM %", "Issue %", "Occupancy %", "Registers", "Waves")
-    whole = ("dram_percent", "issue_percent", "occupancy_percent", "registers")
+    header = ("Case", "Kernel", "Time", "DRAM %", "L2 %", "Issue %", "Occupancy %", "Registers", "Waves")
+    whole = ("dram_percent", "l2_percent", "issue_percent", "occupancy_percent", "registers")
     rows = [
         (
             k["case"],

@@ -72,7 +72,8 @@ def test_byte_scales_of_stacked_rows(device, format, shape):
 def test_short_chunks_of_every_length_at_every_alignment(device, offset):
     scale = torch.tensor(0.02, device=device)
     for width in range(1, 18):
-        x = data.noise((2, width), torch.bfloat16, device)
+        # Contiguous rows may be folded into one, so an even number would leave only even lengths.
+        x = data.noise((3, width), torch.bfloat16, device)
         quantize = call("quantize", misaligned(x, offset), scale)
         (q,) = quantize.check()
         codes = misaligned(torch.zeros_like(q), offset)

@@ -105,7 +105,7 @@ def test_merging_replaces_our_time_and_keeps_the_peers(tmp_path):
 
 def test_counters_are_read_from_ncus_raw_page():
     header = ["thread Domain:Push/Pop_Range:PL_Type", "Kernel Name", *counters.METRICS.values()]
-    numbers = ["105,792", "83.1", "70.38", "61.5", "73,990,144", "35", "36.2"]
+    numbers = ["105,792", "83.1", "64", "70.38", "61.5", "73,990,144", "35", "36.2"]
     launch = ['7  "<default domain>:NVFP4, width 512 [16384x512]:none:none" ', "void chunk_kernel<16>(T3)"]
     page = io.StringIO("==PROF== Connected\n")
     page.seek(0, io.SEEK_END)
