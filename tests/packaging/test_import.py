@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
-from importlib.metadata import requires
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -60,7 +60,9 @@ def test_a_load_error_is_passed_on(monkeypatch, tmp_path):
 
 
 def test_the_metadata_admits_exactly_the_bundled_minors():
-    (requirement,) = map(Requirement, requires("torch-quantops"))
+    # Another build's egg-info in the checkout would come first on sys.path.
+    (installed,) = distributions(name="torch-quantops", path=[str(PACKAGE.parent)])
+    (requirement,) = map(Requirement, installed.requires)
     admitted = [f"2.{minor}" for minor in range(100) if f"2.{minor}.1" in requirement.specifier]
     assert (requirement.name, admitted) == ("torch", list(_loader.bindings()))
 
