@@ -5,17 +5,6 @@
 
 namespace quantops::cuda {
 
-// For positive bounds, in one comparison.
-__device__ __forceinline__ bool is_between(float value, float low, float high) {
-  return to_bits(value) - to_bits(low) <= to_bits(high) - to_bits(low);
-}
-
-// Within one unit in the last place.
-__device__ __forceinline__ float approximate_inverse(float value) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
-
 // A product with the correctly rounded reciprocal, corrected once by its exact remainder, is the
 // correctly rounded quotient as long as nothing on the way overflows or underflows.
 class Divisor {

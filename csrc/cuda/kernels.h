@@ -5,11 +5,6 @@
 
 namespace quantops::cuda {
 
-// A group that is longer than its row is the row.
-inline int64_t group_size_of(const Source& source, const Quantization& job) {
-  return clamp<int64_t>(job.tiling.tile_cols, 1, at_least<int64_t>(source.cols, 1));
-}
-
 void store_activation(const Source& source, Rows output, Runtime& runtime);
 void store_gated(const Source& source, Rows output, Runtime& runtime);
 void store_gated_residual(const Source& source, Rows output, Runtime& runtime);

@@ -86,7 +86,7 @@ struct Quantize {
     const ScaleOptions& options = job.options;
     return job.tiling.tile_cols == Format::kGroupSize && options.qmax == Element::kLargest &&
            !options.is_power_of_two && !options.clamps && options.dtype == DType::kF32 &&
-           options.eps >= 0x1p-48f && options.eps <= 0x1p48f;
+           is_moderate(options.eps);
   }
 
   __device__ __forceinline__ Scale scale_of(Range range, float global_scale = 1.0f) const {
@@ -107,8 +107,7 @@ struct Quantize {
   // Zeros divide quickly under any scale, by dividing by 1.
   __device__ __forceinline__ bool is_quick(const Scale& scale, Range range) const {
     const bool is_exact = Divisor::is_quick(scale.value, range.magnitude()) | (range.magnitude() == 0);
-    return is_exact & scale.is_usable &
-           !(std::is_same_v<Rule, SymmetricRule> && !kIsShortcut && options.clamps);
+    return is_exact & scale.is_usable & !(std::is_same_v<Rule, SymmetricRule> && options.clamps);
   }
 
   static __device__ __forceinline__ float nonzero_divisor(const Scale& scale, Range range) {
@@ -185,9 +184,11 @@ struct Quantize {
     return {.qmax = Element::kLargest, .eps = options.eps};
   }
 
-  // With `eps` or the global scale within 2^-48 to 2^48, a scale is zero or one that divides quickly.
+  // With such an `eps` or global scale, an ordinary group's scale is zero or one that divides quickly.
+  static QUANTOPS_INLINE bool is_moderate(float value) { return is_between(value, 0x1p-48f, 0x1p48f); }
+
   static __device__ __forceinline__ bool is_ordinary(Range range, float global_scale) {
-    return (range.above <= to_bits(0x1p60f)) & is_between(global_scale, 0x1p-48f, 0x1p48f);
+    return (range.above <= to_bits(0x1p60f)) & is_moderate(global_scale);
   }
 
   template <class T, int N>

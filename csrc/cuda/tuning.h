@@ -1,6 +1,7 @@
 // Launch shapes and register limits. No value here changes a result.
-// Chosen by sweeping each on an H100 80GB HBM3, in bfloat16 at 1 to 16384 rows, apart from the masked steps,
-// the narrow rows and the bytes that a row kernel fetches. Other GPUs use the same values.
+// Chosen by comparing values on an H100 80GB HBM3, in bfloat16 at 1 to 16384 rows, apart from the masked
+// steps, the narrow rows and the bytes that a row kernel fetches. A limit on size lies between sizes that
+// were timed, and was not itself swept. Other GPUs use the same values.
 #pragma once
 
 #include <cstdint>

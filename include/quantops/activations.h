@@ -39,10 +39,9 @@ QUANTOPS_INLINE float approximate_exp2(float x) {
 
 // x / (1 + 2^exponent)
 QUANTOPS_INLINE float times_logistic(float x, float exponent) {
-  float denominator = 1.0f + approximate_exp2(exponent);
+  const float denominator = 1.0f + approximate_exp2(exponent);
 #if defined(__CUDA_ARCH__)
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(denominator));
-  return x * denominator;
+  return x * approximate_inverse(denominator);
 #else
   return x / denominator;
 #endif

@@ -53,6 +53,19 @@ QUANTOPS_INLINE constexpr Number clamp(Number value, Number low, Number high) {
   return at_most(at_least(value, low), high);
 }
 
+// For positive bounds, in one comparison.
+QUANTOPS_INLINE bool is_between(float value, float low, float high) {
+  return to_bits(value) - to_bits(low) <= to_bits(high) - to_bits(low);
+}
+
+#if defined(__CUDACC__)
+// Within one unit in the last place.
+__device__ __forceinline__ float approximate_inverse(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+#endif
+
 QUANTOPS_INLINE constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 
 QUANTOPS_INLINE constexpr int64_t round_up(int64_t value, int64_t step) {

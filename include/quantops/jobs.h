@@ -52,6 +52,11 @@ struct Quantization {
   GlobalScale global_scale;
 };
 
+// A group that is longer than its row is the row.
+QUANTOPS_INLINE int64_t group_size_of(const Source& source, const Quantization& job) {
+  return clamp<int64_t>(job.tiling.tile_cols, 1, at_least<int64_t>(source.cols, 1));
+}
+
 // Codes with scales and offsets that the caller gives.
 struct StaticQuantization {
   DType element = DType::kInt8;

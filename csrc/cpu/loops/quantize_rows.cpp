@@ -142,7 +142,7 @@ class SpanQuantizer {
 }  // namespace
 
 void quantize(const Source& source, const Quantization& job, Runtime& runtime) {
-  const int64_t group_size = clamp<int64_t>(job.tiling.tile_cols, 1, at_least<int64_t>(source.cols, 1));
+  const int64_t group_size = group_size_of(source, job);
   const bool is_plain = source.producer == Producer::kLoad && !source.mask.is_present();
   if (job.tiling.tile_rows > 1 || (is_plain && group_size > kLongestBufferedGroup)) {
     return quantize_in_two_passes(source, job, runtime);
