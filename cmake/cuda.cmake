@@ -11,6 +11,15 @@ if(NOT nvcc)
   return()
 endif()
 
+set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "nvcc")
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
+  message(FATAL_ERROR "quantops: expected nvcc 12.8 or newer, got ${CMAKE_CUDA_COMPILER_VERSION}. "
+                      "Point CUDA_HOME at a newer toolkit, or set QUANTOPS_CUDA=OFF for a CPU-only build.")
+endif()
+
 include(cmake/architectures.cmake)
 if(NOT TORCH_CUDA_ARCH_LIST)
   set(TORCH_CUDA_ARCH_LIST "$ENV{TORCH_CUDA_ARCH_LIST}")
@@ -20,15 +29,6 @@ if(NOT TORCH_CUDA_ARCH_LIST)
 endif()
 quantops_parse_architectures("${TORCH_CUDA_ARCH_LIST}" gencode_flags architectures)
 list(JOIN architectures " " architectures)
-
-set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "nvcc")
-set(CMAKE_CUDA_ARCHITECTURES OFF)
-set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
-enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
-  message(FATAL_ERROR "quantops: expected nvcc 12.8 or newer, got ${CMAKE_CUDA_COMPILER_VERSION}. "
-                      "Point CUDA_HOME at a newer toolkit, or set QUANTOPS_CUDA=OFF for a CPU-only build.")
-endif()
 message(STATUS "quantops: CUDA ${CMAKE_CUDA_COMPILER_VERSION} kernels for ${architectures}")
 
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
