@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
-from quantops._registry import overloads
+from quantops._registry import overloads, register_rule
 
 # The dtypes that operators take as arguments, by their numbers in c10::ScalarType.
 _DTYPES = {
@@ -66,4 +66,4 @@ def _trace_with_dtypes(
 def protect_dtype_arguments() -> None:
     for operator in overloads():
         if any(map(_is_dtype, operator._schema.arguments)):
-            torch.library.register_torch_dispatch(operator, ProxyTorchDispatchMode, _trace_with_dtypes)
+            register_rule(operator, ProxyTorchDispatchMode, _trace_with_dtypes)

@@ -1,5 +1,7 @@
 """Picks the binding that was built for the running torch, and loads it."""
 
+import ctypes
+import os
 import re
 from pathlib import Path
 
@@ -38,12 +40,26 @@ def library_path() -> str:
     return str(bundled[minor])
 
 
+def _refuse_a_second_copy(path: str) -> None:
+    """Registering the operators from two libraries would abort the process."""
+    if not hasattr(torch.ops.quantops, "quantize"):
+        return
+    try:
+        ctypes.CDLL(path, os.RTLD_NOLOAD)
+    except OSError:
+        raise ImportError(
+            f"quantops: another copy has already registered the operators, so {path} cannot be loaded. "
+            "Keep one copy on sys.path, or use a new process."
+        ) from None
+
+
 def load() -> None:
     """Registers `torch.ops.quantops`."""
     if not _LIB.is_dir():
         use_installed_copy()
         return
     path = library_path()
+    _refuse_a_second_copy(path)
     try:
         torch.ops.load_library(path)
     except OSError as error:

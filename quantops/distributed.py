@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.utils._python_dispatch import _disable_current_modes
 
-from quantops._registry import overloads
+from quantops._registry import overloads, register_rule
 from quantops._sharding import PER_ROW, ROW_COUNTS, Call, shard_edges
 
 __all__: list[str] = []
@@ -167,4 +167,4 @@ def _run(_: type, operator: _Operator, types: Any, args: Sequence[Any], kwargs: 
 
 
 for _overload in overloads():
-    torch.library.register_torch_dispatch(_overload, DTensor, _run)
+    register_rule(_overload, DTensor, _run)

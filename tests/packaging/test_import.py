@@ -52,11 +52,34 @@ def test_another_torch_is_named_with_the_remedy(monkeypatch, version):
     assert "pip install" in str(error.value)
 
 
-def test_a_load_error_is_passed_on(monkeypatch, tmp_path):
-    (tmp_path / Path(quantops.library_path()).name).write_bytes(b"not a library")
-    monkeypatch.setattr(_loader, "_LIB", tmp_path)
-    with pytest.raises(ImportError, match=r"could not load .* too short.*pip install"):
-        _loader.load()
+def test_a_load_error_is_passed_on(tmp_path):
+    copy = shutil.copytree(PACKAGE, tmp_path / "quantops", ignore=shutil.ignore_patterns("*.so"))
+    (copy / "lib" / Path(quantops.library_path()).name).write_bytes(b"not a library")
+    errors = python("-c", "import quantops", cwd=tmp_path).stderr
+    assert re.search(r"ImportError: .*could not load .* too short.*pip install", errors)
+
+
+IMPORT_AGAIN = """
+import importlib, sys, torch, quantops.distributed
+importlib.reload(quantops)
+importlib.reload(quantops.distributed)
+def forget():
+    for name in [name for name in sys.modules if name.startswith("quantops")]:
+        del sys.modules[name]
+forget()
+import quantops.distributed
+print(quantops.relu2(torch.tensor(3.0)).item())
+forget()
+sys.path.insert(0, sys.argv[1])
+import quantops
+"""
+
+
+def test_importing_again_works_and_a_second_copy_is_refused(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "second" / "quantops")
+    result = python("-c", IMPORT_AGAIN, tmp_path / "second", cwd=PACKAGE.parent)
+    assert (result.stdout, result.returncode) == ("9.0\n", 1), result.stderr
+    assert re.search(r"ImportError: quantops: another copy .*second", result.stderr)
 
 
 def test_the_metadata_admits_exactly_the_bundled_minors():
