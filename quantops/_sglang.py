@@ -75,8 +75,8 @@ def gelu_tanh_and_mul(
     return out
 
 
-def relu2(input: Tensor, out: Tensor | None = None) -> Tensor:
-    """Return `max(input, 0)` squared."""
+def relu2(input: Tensor, out: Tensor | None = None, fast_math: bool = True) -> Tensor:
+    """Return `max(input, 0)` squared. The result is exact whatever `fast_math` says."""
     if out is None:
         return torch.ops.quantops.relu2(input)
     torch.ops.quantops.relu2(input, output=_view_as_result("relu2", out, list(input.shape)))
@@ -98,11 +98,13 @@ def run_activation(
     )
 
 
-def run_unary_activation(op_name: str, input: Tensor, out: Tensor | None = None) -> Tensor:
+def run_unary_activation(
+    op_name: str, input: Tensor, out: Tensor | None = None, fast_math: bool = True
+) -> Tensor:
     """Run the activation that `op_name` names, one of `SUPPORTED_UNARY_ACTIVATIONS`."""
     if op_name != "relu2":
         raise RuntimeError(f"quantops::run_unary_activation: expected op_name to be relu2, got '{op_name}'")
-    return relu2(input, out)
+    return relu2(input, out, fast_math)
 
 
 def residual_gate_add(residual: Tensor, update: Tensor, gate: Tensor) -> Tensor:

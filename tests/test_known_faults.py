@@ -1,6 +1,6 @@
 """Kinds of fault that users of such kernels have met, each with a small input and its right result.
 
-Wrong streams and dependent-launch races are in rules/test_concurrency.py, 32-bit offsets in test_huge.py,
+Wrong streams, dependent-launch races and floating-point modes are in rules/, 32-bit offsets in test_huge.py,
 and faults of compiling and installing in deploy/ and packaging/.
 """
 
@@ -165,3 +165,11 @@ def test_gradients_are_not_lost(device):
     residual, other = torch.ones(2, 64, device=device, requires_grad=True), torch.ones(2, 64, device=device)
     (quantops.residual_gate_add(residual, other, other) + residual).sum().backward()
     assert (residual.grad == 2).all()
+
+
+@pytest.mark.parametrize("fast_math", [False, True])
+def test_fast_math_keeps_subnormal_results(device, fast_math):
+    x, expected = full((2, 64), 2.0**-65, device), full((2, 64), 2.0**-130, device)
+    out = torch.empty_like(x)
+    quantops.run_unary_activation("relu2", x, out, fast_math=fast_math)
+    assert_same_results([quantops.relu2(x, fast_math=fast_math), out], [expected] * 2)

@@ -2,6 +2,8 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include "quantops/float_environment.h"
+
 namespace quantops::binding {
 namespace {
 
@@ -15,6 +17,7 @@ class DeviceKernel final : public c10::OperatorKernel {
     const size_t count = op.schema().arguments().size();
     Call call(op.schema(), torch::jit::last(*stack, count), buffer_mask_);
     try {
+      const IeeeDefaults while_converting_arguments;
       body_(call, stack->data() + stack->size() - count);
     } catch (const std::runtime_error& error) {
       // Only the kernel library's own errors: others carry Python or out-of-memory state.

@@ -1,37 +1,17 @@
 // Splits work between the framework's threads.
 #pragma once
 
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
-
 #include "cpu/loops/loops.h"
+#include "quantops/float_environment.h"
 
 namespace quantops::cpu::QUANTOPS_ISA {
-
-// torch.set_flush_denormal would change result bits, so it is off while the loops run.
-class KeepSubnormals {
-#if defined(__x86_64__)
- public:
-  KeepSubnormals() : saved_(_mm_getcsr()) {
-    if (saved_ & kFlushBits) _mm_setcsr(saved_ & ~kFlushBits);
-  }
-  ~KeepSubnormals() {
-    if (saved_ & kFlushBits) _mm_setcsr(saved_);
-  }
-
- private:
-  static constexpr unsigned kFlushBits = 0x8040;
-  unsigned saved_;
-#endif
-};
 
 // Calls body(begin, end) on ranges of `count` units of about `unit_size` values each.
 template <class Body>
 void parallel_for(Runtime& runtime, int64_t count, int64_t unit_size, Body body) {
   constexpr int64_t kValuesWorthAThread = 32768;
   const auto task = [](int64_t begin, int64_t end, void* state) {
-    [[maybe_unused]] const KeepSubnormals guard;
+    const IeeeDefaults in_this_thread;
     (*static_cast<Body*>(state))(begin, end);
   };
   runtime.parallel_for(count, ceil_div(kValuesWorthAThread, at_least<int64_t>(unit_size, 1)), task, &body);
