@@ -11,12 +11,14 @@ import torch
 from benchmarks import calls, checks
 from benchmarks.cases import Case
 from benchmarks.floor import Floor
-from benchmarks.results import FLOOR, OURS, OUT_FORM, RELU, Record, describe_error
+from benchmarks.results import EARLY, FLOOR, OURS, OUT_FORM, RELU, Record, describe_error
 from benchmarks.timing import Call, Timer, make_timer, wall_seconds
 from benchmarks.works import Arguments
+from quantops import _info
 
 HOST_ROUNDS, HOST_CALLS = 3, 1000
 SUITES_WITH_FLOOR = ("table", "decode", "cliffs")
+SUITES_TIMED_BOTH_WAYS = ("decode", "mlp")
 
 
 def time_rotating(timer: Timer, case: Case, first: Arguments, bind: Callable[[Arguments], Call]) -> float:
@@ -59,9 +61,12 @@ class Bench:
             record.check = "ok"
         except Exception as error:  # noqa: BLE001
             record.check = describe_error(error)
-        record.us[OURS] = time_rotating(
-            self.timer, case, arguments, functools.partial(calls.timed_call, work)
-        )
+        # The default goes last, and so stays set.
+        for who in (EARLY, OURS) if case.suite in SUITES_TIMED_BOTH_WAYS else (OURS,):
+            _info.set_early_launch(who == EARLY)
+            record.us[who] = time_rotating(
+                self.timer, case, arguments, functools.partial(calls.timed_call, work)
+            )
         if self.device == "cuda" and case.suite == "growth":
             record.extra_bytes = _scratch_bytes(calls.plain_call(work, arguments))
         if self.device == "cuda" and case.suite in SUITES_WITH_FLOOR:

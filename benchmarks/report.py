@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from benchmarks import chart, counters, targets
-from benchmarks.results import DIRECTORY, FLOOR, LEVEL, OURS, OUT_FORM, RELU, Record, Results
+from benchmarks.results import DIRECTORY, EARLY, FLOOR, LEVEL, OURS, OUT_FORM, RELU, Record, Results
 from benchmarks.summary import figure
 
 CHART = "performance.svg"
@@ -110,12 +110,13 @@ def _decode(gpu: Results) -> str:
     sizes = sorted({record.rows for record in gpu.suite("decode")})
 
     def cell(record: Record | None) -> str:
-        return f"{_time(record)} / {_time(record, record.best_peer)} ({_lead(record)}x)" if record else "-"
+        return " / ".join(_time(record, who) for who in (OURS, EARLY, record.best_peer)) if record else "-"
 
     rows = [(name, *(cell(by_rows.get(n)) for n in sizes)) for name, by_rows in gpu.by_name("decode").items()]
     if rows:
-        means = (figure(targets.mean_lead(_at(gpu, "decode", n))) + "x" for n in sizes)
-        rows.append(("Geometric mean", *means))
+        for title, ours in (("by default", OURS), ("with early launch", EARLY)):
+            means = (figure(targets.mean_lead(_at(gpu, "decode", n), ours)) for n in sizes)
+            rows.append((f"Best peer / time {title}, geometric mean", *means))
     return _table(("Work", *(f"{n} row{'s' * (n > 1)}" for n in sizes)), rows)
 
 
@@ -128,9 +129,9 @@ def _cliffs(gpu: Results) -> str:
 
 
 def _mlp(gpu: Results) -> str:
-    columns = (OURS, "torch.compile", "bfloat16")
+    columns = (OURS, EARLY, "torch.compile", "bfloat16")
     rows = [(r.rows, *(_time(r, who) for who in columns)) for r in gpu.suite("mlp")]
-    return _table(("Tokens", "FP8, quantops", "FP8, `torch.compile`", "bfloat16"), rows)
+    return _table(("Tokens", "FP8, quantops", "With early launch", "FP8, `torch.compile`", "bfloat16"), rows)
 
 
 def _host(gpu: Results) -> str:

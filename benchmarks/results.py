@@ -14,7 +14,8 @@ DIRECTORY = Path(__file__).parent / "results"
 # Two times are level if the smaller is at least this share of the larger.
 LEVEL = 0.98
 # Keys of `Record.us` that are not peers.
-OURS, OUT_FORM, FLOOR, RELU = "quantops", "quantops .out", "floor", "torch.relu"
+OURS, EARLY, OUT_FORM = "quantops", "quantops, early launch", "quantops .out"
+FLOOR, RELU = "floor", "torch.relu"
 
 
 def describe_error(error: BaseException) -> str:
@@ -52,15 +53,15 @@ class Record:
 
     @property
     def peers(self) -> dict[str, float]:
-        return {who: time for who, time in self.us.items() if who not in (OURS, OUT_FORM, FLOOR, RELU)}
+        return {who: time for who, time in self.us.items() if who not in (OURS, EARLY, OUT_FORM, FLOOR, RELU)}
 
     @property
     def best_peer(self) -> str | None:
         return min(self.peers, key=self.us.__getitem__, default=None)
 
-    def ratio(self, who: str | None) -> float | None:
+    def ratio(self, who: str | None, ours: str = OURS) -> float | None:
         """The time of `who` over that of quantops, if both were timed."""
-        return self.us[who] / self.us[OURS] if who in self.us and OURS in self.us else None
+        return self.us[who] / self.us[ours] if who in self.us and ours in self.us else None
 
     def inherit_peers(self, earlier: Record) -> None:
         """Takes over the timings of the peers that this record lacks."""

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from benchmarks.results import FLOOR, OURS, OUT_FORM, RELU, Record, Results
+from benchmarks.results import EARLY, FLOOR, OURS, OUT_FORM, RELU, Record, Results
 
 DECODE_SLACK, DECODE_SLACK_US, DECODE_LEAD = 0.05, 0.15, 1.3
 SKIPPED, NONE_SKIPPED, SKIPPED_TIME = "87.5% skipped", "none skipped", 0.25
@@ -50,7 +50,7 @@ def findings(record: Record, results: Results) -> Iterator[Finding]:
         yield _at_least(record.ratio(peer), record.peer_target, peer or "a peer")
     if record.suite == "decode":
         limit = record.us[peer] + max(DECODE_SLACK * record.us[peer], DECODE_SLACK_US) if peer else None
-        yield _at_most(time, limit, f"{peer or 'a peer'} with slack")
+        yield _at_most(record.us.get(EARLY), limit, f"{peer or 'a peer'} with slack")
     if record.name.endswith(SKIPPED):
         full = full_time(record, results)
         yield _at_most(time, full and full * SKIPPED_TIME, "a quarter of the full time")
@@ -66,9 +66,9 @@ def missed(record: Record, results: Results) -> bool:
     return any(finding.met is False for finding in findings(record, results))
 
 
-def mean_lead(records: list[Record]) -> float | None:
+def mean_lead(records: list[Record], ours: str = OURS) -> float | None:
     """The geometric mean of best peer / time."""
-    ratios = [ratio for record in records if (ratio := record.ratio(record.best_peer))]
+    ratios = [ratio for record in records if (ratio := record.ratio(record.best_peer, ours))]
     return statistics.geometric_mean(ratios) if ratios else None
 
 
@@ -93,8 +93,8 @@ TARGETS = (
     ),
     Target(
         "decode",
-        "1 to 256 rows: within 5% or 0.15 us of the best peer, and 1.3x ahead in the geometric mean",
-        lambda records: _at_least(mean_lead(records), DECODE_LEAD, "the best peer"),
+        "1 to 256 rows, early launch: within 5% or 0.15 us of the best peer, and 1.3x ahead on average",
+        lambda records: _at_least(mean_lead(records, EARLY), DECODE_LEAD, "the best peer"),
     ),
     Target(
         "cliffs",

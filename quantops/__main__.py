@@ -37,6 +37,8 @@ def _show_machine() -> list[str]:
     print("This machine")
     _show("software", f"Python {platform.python_version()}, torch {torch.__version__}")
     _show("cpu", f"{_info.cpu_instruction_set()} loops, {torch.get_num_threads()} threads")
+    early = "on, so the next kernel must wait before it reads" if _info.early_launch() else "off"
+    _show("launch", f"early launch is {early} (QUANTOPS_EARLY_LAUNCH)")
     if driver := _info.driver_version():
         _show("driver", f"up to {_cuda_name(driver)}")
     for device in range(max(1, _info.gpu_count())):

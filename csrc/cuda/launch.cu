@@ -3,7 +3,7 @@
 #include <string>
 
 #include "cuda/launch.cuh"
-#include "quantops/info.h"
+#include "info/errors.cuh"
 
 namespace quantops::cuda {
 namespace {
@@ -15,10 +15,12 @@ struct alignas(8) DeviceFacts {
 
 __global__ void probe() {}
 
+// Any other error, such as an earlier kernel's fault, has nothing to do with the build.
 void check(cudaError_t status, int device) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
-  const std::string reason = why_cuda_fails(device);
+  const bool is_misfit = lacks_code(status) || status == cudaErrorInsufficientDriver;
+  const std::string reason = is_misfit ? why_cuda_fails(device) : "";
   throw std::runtime_error(reason.empty() ? std::string("CUDA error: ") + cudaGetErrorString(status)
                                           : reason);
 }

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "quantops/backend.h"
+#include "quantops/info.h"
 
 namespace quantops::cuda {
 
@@ -11,21 +12,25 @@ inline constexpr int kWarpSize = 32;
 inline constexpr int kMostThreads = 1024;
 inline constexpr unsigned kFullWarp = 0xFFFFFFFF;
 
-// Lets the next kernel's blocks take their places and work out their addresses. Calling it again is harmless.
-__device__ __forceinline__ void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
+// Programmatic dependent launch (PDL) lets the next kernel start before this one has written its results.
+// Some libraries' kernels read their inputs before they wait, so by default only an operator's own next
+// kernel may do that. Any other starts when this kernel's blocks have exited.
+struct NextKernel {
+  uint32_t may_start_early;
 
-// Every thread calls this before it reads or writes global memory. Blocks that start early go wherever there
-// is room, which can leave some multiprocessors full and others idle. So a grid of about one wave may hold
-// them back.
-__device__ __forceinline__ void wait_for_earlier_kernels(bool lets_next_start = true) {
+  static NextKernel ours(bool is_worthwhile = true) { return {is_worthwhile}; }
+  static NextKernel anyones(bool is_worthwhile = true) { return {is_worthwhile && early_launch()}; }
+};
+
+// Every thread calls this before it reads or writes global memory. A branch around the trigger would make the
+// compiler treat the warp as diverged.
+__device__ __forceinline__ void wait_for_earlier_kernels([[maybe_unused]] NextKernel next) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile(
+      "{.reg .pred early; setp.ne.u32 early, %0, 0; griddepcontrol.wait;"
+      " @early griddepcontrol.launch_dependents;}" ::"r"(next.may_start_early)
+      : "memory");
 #endif
-  if (lets_next_start) let_next_kernel_start();
 }
 
 // Work before the wait overlaps the kernel before, but compilers move it down to where it is used.
@@ -43,12 +48,12 @@ __device__ __forceinline__ void compute_now([[maybe_unused]] Pointers... address
 // The second argument of __launch_bounds__ that holds threads to this many registers, where the GPU has room
 // for that many threads.
 constexpr int blocks_with_registers(int threads, int registers) {
-#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
-  constexpr int kResidentThreads = 2048;
-#elif __CUDA_ARCH__ == 860 || __CUDA_ARCH__ == 890 || __CUDA_ARCH__ == 1200
-  constexpr int kResidentThreads = 1536;
-#else
+#if __CUDA_ARCH__ == 750
   constexpr int kResidentThreads = 1024;
+#elif __CUDA_ARCH__ == 800 || __CUDA_ARCH__ / 100 == 9 || __CUDA_ARCH__ / 100 == 10
+  constexpr int kResidentThreads = 2048;
+#else
+  constexpr int kResidentThreads = 1536;
 #endif
   return registers == 0 ? 0 : at_most(65536 / registers, int{kResidentThreads}) / threads;
 }

@@ -11,10 +11,10 @@ namespace {
 // A block reads a row that is too long for its registers twice. Each thread reads back only what it wrote.
 template <class T, bool Adds>
 __global__ void __launch_bounds__(kMostThreads)
-    long_norm_kernel(RmsNorm<T, Adds> norm, Rows output, int64_t cols) {
+    long_norm_kernel(RmsNorm<T, Adds> norm, Rows output, int64_t cols, NextKernel next) {
   constexpr int N = 8;
   const int64_t row = blockIdx.x, first = threadIdx.x * N, step = kMostThreads * N;
-  wait_for_earlier_kernels();
+  wait_for_earlier_kernels(next);
   double total = 0;
   for (int64_t col = first; col < cols; col += step) {
     const Place<false> place = {row, col, count_before<N>(cols, col)};
@@ -62,7 +62,8 @@ bool try_format(const Source& source, const Quantization& job, Runtime& runtime)
 void store_norm(const Source& source, Rows output, Runtime& runtime) {
   select_norm(source, [&]<class T, bool Adds>(const RmsNorm<T, Adds>& norm) {
     if (source.cols > kLongestRow<T>) {
-      launch(runtime, long_norm_kernel<T, Adds>, source.rows, kMostThreads, norm, output, source.cols);
+      launch(runtime, long_norm_kernel<T, Adds>, source.rows, kMostThreads, norm, output, source.cols,
+             NextKernel::anyones());
     } else {
       launch_rows<RmsNorm<T, Adds>::kStoredChunk, false, RmsNorm<T, Adds>>(source, Store<T>{{}, output},
                                                                            runtime, source.cols);

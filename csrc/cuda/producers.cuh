@@ -14,7 +14,7 @@ struct ProducerOf {
   static constexpr bool kIsPlainLoad = false;
   static constexpr bool kReadsTwo = false;
   static constexpr bool kLocatesFactor = false;
-  // Whether the grid may hold back the next kernel. The choice itself slows most kernels more than it saves.
+  // Whether a grid of about one wave holds back the next kernel. That slows most kernels more than it saves.
   static constexpr bool kMayDelayNextKernel = false;
   // Without fused kernels for irregular calls, those are stored and then quantized.
   static constexpr bool kFusesIrregular = true;

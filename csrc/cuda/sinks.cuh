@@ -69,13 +69,15 @@ struct Quantize {
   ScaleOptions options;
   ScaleView scales;
   std::conditional_t<kIsSigned, ScaleView, Absent> offsets;
+  ScalePadding padding;
 
   explicit Quantize(const Quantization& job)
       : codes(job.codes),
         global(job.global_scale),
         options(job.options),
         scales(job.scales),
-        offsets(job.offsets) {}
+        offsets(job.offsets),
+        padding(job.padding) {}
 
   __device__ __forceinline__ float global_scale(int64_t row) const {
     return Rule::kHasGlobalScale ? global.at(row) : 1.0f;

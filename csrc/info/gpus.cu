@@ -1,6 +1,7 @@
 // Asks the CUDA runtime about the driver and the GPUs.
 #include <cuda_runtime.h>
 
+#include "info/errors.cuh"
 #include "quantops/info.h"
 
 namespace quantops {
@@ -50,6 +51,7 @@ std::optional<Gpu> find_gpu(int device) {
     gpu.code_path = attributes.ptxVersion;
   } else {
     gpu.error = cudaGetErrorString(status);
+    gpu.lacks_code = lacks_code(status);
   }
   return gpu;
 }

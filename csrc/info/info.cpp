@@ -1,5 +1,8 @@
 #include "quantops/info.h"
 
+#include <atomic>
+#include <cstdlib>
+
 namespace quantops {
 namespace {
 
@@ -23,7 +26,19 @@ Driver oldest_driver(const CudaBuild& build) {
   return build.version < 13000 ? Driver{12040, "550"} : Driver{13000, "580"};
 }
 
+std::atomic<bool>& early_launch_setting() {
+  static std::atomic<bool> is_on = [] {
+    const char* setting = std::getenv("QUANTOPS_EARLY_LAUNCH");
+    return setting != nullptr && std::string_view(setting) == "1";
+  }();
+  return is_on;
+}
+
 }  // namespace
+
+bool early_launch() { return early_launch_setting().load(std::memory_order_relaxed); }
+
+void set_early_launch(bool is_on) { early_launch_setting() = is_on; }
 
 std::string why_cuda_fails(const CudaBuild& build, int driver, const std::optional<Gpu>& gpu) {
   if (build.version == 0) {
@@ -49,6 +64,7 @@ std::string why_cuda_fails(const CudaBuild& build, int driver, const std::option
     return found + ", and quantops needs " + capability_name(kOldestCapability) +
            " or newer. Use a newer GPU, or CPU tensors.";
   }
+  if (!gpu->lacks_code) return "CUDA error: " + gpu->error;
   return found + ", and could not load this build of quantops, which holds " + build.architectures + " (" +
          gpu->error +
          "). If none of those fits, reinstall from source with TORCH_CUDA_ARCH_LIST=" + capability + ".";

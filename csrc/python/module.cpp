@@ -18,7 +18,8 @@ PYBIND11_MODULE(_info, module) {
       .def_readonly("architectures", &CudaBuild::architectures);
 
   py::class_<Gpu>(module, "Gpu")
-      .def(py::init<std::string, int, int, std::string>(), "name"_a, "capability"_a, "code_path"_a, "error"_a)
+      .def(py::init<std::string, int, int, std::string, bool>(), "name"_a, "capability"_a, "code_path"_a,
+           "error"_a, "lacks_code"_a = true)
       .def_readonly("name", &Gpu::name)
       .def_readonly("capability", &Gpu::capability)
       .def_readonly("code_path", &Gpu::code_path)
@@ -26,6 +27,8 @@ PYBIND11_MODULE(_info, module) {
 
   module.def("cpu_instruction_set", &cpu::instruction_set);
   module.def("cuda_build", &cuda_build);
+  module.def("early_launch", &early_launch);
+  module.def("set_early_launch", &set_early_launch, "is_on"_a);
   module.def("driver_version", &driver_version);
   module.def("gpu_count", &gpu_count);
   module.def("find_gpu", &find_gpu, "device"_a);

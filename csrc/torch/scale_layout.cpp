@@ -76,4 +76,12 @@ ScaleView ScaleLayout::view(Call& call, const Tensor& tensor, Access access) con
   return view;
 }
 
+ScalePadding ScaleLayout::padding(const Call& call, const Tensor& tensor, const ScaleView& view) const {
+  if (layout_ == Layout::kSwizzled) return ScalePadding::of_swizzled(view, rows_of(shape_).expect_int());
+  if (!is_column_major(layout_) || !call.allocates()) return {};
+  const int64_t rows = tensor.size(-2), size = tensor.element_size();
+  return ScalePadding::of_columns(view.rows.data, tensor.numel() / rows, rows * size,
+                                  tensor.stride(-1) * size);
+}
+
 }  // namespace quantops::binding

@@ -18,6 +18,8 @@ class ScaleLayout {
   Shape tensor_shape() const;
   const Tensor& declare_result(Call& call, ScalarType dtype) const;
   ScaleView view(Call& call, const Tensor& tensor, Access access) const;
+  // What to zero in a result. The gaps between columns are no part of a caller's buffer.
+  ScalePadding padding(const Call& call, const Tensor& tensor, const ScaleView& view) const;
 
  private:
   Layout layout_;

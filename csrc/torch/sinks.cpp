@@ -156,6 +156,7 @@ void GroupSink::run(const Source& source) const {
   job.tiling.tile_cols = plan_.group_size;
   job.codes = as_rows(call_, codes_, Access::kWrite);
   job.scales = layout_.view(call_, scales_, Access::kWrite);
+  job.padding = layout_.padding(call_, scales_, job.scales);
   job.global_scale = as_global_scale(call_, plan_.global_scale);
   call_.backend().quantize(source, job, call_);
 }

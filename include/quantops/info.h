@@ -19,9 +19,15 @@ struct Gpu {
   int capability = 0;  // 90 is 9.0
   int code_path = 0;   // the capability that the kernels it would run were written for; 0 if it can run none
   std::string error;   // CUDA's words for why it can run none
+  bool lacks_code = true;  // whether the build is to blame for that, and not the GPU's state
 };
 
 QUANTOPS_API CudaBuild cuda_build();
+
+// Whether the kernel after an operator may start before the operator's results are written. It starts as
+// QUANTOPS_EARLY_LAUNCH says; the benchmark sets it, to time both ways in one process.
+QUANTOPS_API bool early_launch();
+QUANTOPS_API void set_early_launch(bool is_on);
 
 // The newest CUDA that the driver supports; 0 with no driver, and in a CPU-only build.
 QUANTOPS_API int driver_version();

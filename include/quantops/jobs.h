@@ -49,6 +49,7 @@ struct Quantization {
   Rows codes;
   ScaleView scales;
   ScaleView offsets;
+  ScalePadding padding;
   GlobalScale global_scale;
 };
 

@@ -82,25 +82,43 @@ struct ScaleView {
   }
 };
 
-// The rows that fill up the last 128 of a swizzled layout, as 16-byte pieces of four rows each.
-struct SwizzlePadding {
-  char* blocks = nullptr;
-  int64_t pieces = 0;
-  int used_rows = 0;
-
-  SwizzlePadding() = default;
-
-  SwizzlePadding(const ScaleView& scales, int64_t rows) : used_rows(static_cast<int>(rows % kSwizzleRows)) {
-    if (scales.packing != Packing::kSwizzled || used_rows == 0) return;
-    blocks = scales.rows.data + rows / kSwizzleRows * scales.rows.stride;
-    pieces = scales.rows.stride / 16;
+// Bytes of a scale tensor that belong to no row and have to be zero, in pieces that one thread clears.
+class ScalePadding {
+ public:
+  // The rows that fill up the last 128 of a swizzled layout, as 16-byte pieces of four rows each.
+  static ScalePadding of_swizzled(const ScaleView& scales, int64_t rows) {
+    ScalePadding padding;
+    padding.used_rows_ = static_cast<int>(rows % kSwizzleRows);
+    if (padding.used_rows_ == 0) return padding;
+    padding.first_ = scales.rows.data + rows / kSwizzleRows * scales.rows.stride;
+    padding.pitch_ = 16;
+    padding.pieces_ = scales.rows.stride / 16;
+    return padding;
   }
 
+  // The gap after each column of a column-major layout.
+  static ScalePadding of_columns(char* data, int64_t columns, int64_t used_bytes, int64_t pitch) {
+    ScalePadding padding;
+    padding.first_ = data + used_bytes;
+    padding.pitch_ = pitch;
+    padding.gap_bytes_ = static_cast<int>(pitch - used_bytes);
+    padding.pieces_ = padding.gap_bytes_ == 0 ? 0 : columns;
+    return padding;
+  }
+
+  QUANTOPS_INLINE int64_t pieces() const { return pieces_; }
+
   QUANTOPS_INLINE void clear(int64_t piece) const {
-    char* start = blocks + 16 * piece;
+    char* start = first_ + pitch_ * piece;
+    if (gap_bytes_ != 0) {
+      for (int byte = 0; byte < kWidestGap; ++byte) {
+        if (byte < gap_bytes_) start[byte] = 0;
+      }
+      return;
+    }
     const bool is_aligned = reinterpret_cast<uintptr_t>(start) % 4 == 0;
     for (int word = 0; word < 4; ++word) {
-      if ((static_cast<int>(piece) & 31) + 32 * word < used_rows) continue;
+      if ((static_cast<int>(piece) & 31) + 32 * word < used_rows_) continue;
       if (is_aligned) {
         reinterpret_cast<uint32_t*>(start)[word] = 0;
       } else {
@@ -108,6 +126,13 @@ struct SwizzlePadding {
       }
     }
   }
+
+ private:
+  static constexpr int kWidestGap = 3 * sizeof(float);
+
+  char* first_ = nullptr;
+  int64_t pieces_ = 0, pitch_ = 0;
+  int used_rows_ = 0, gap_bytes_ = 0;
 };
 
 // Which values share a scale: tiles of `tile_rows` by `tile_cols`, which never cross a batch.

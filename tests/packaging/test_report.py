@@ -1,5 +1,8 @@
 """`python -m quantops`, and the messages for a machine that cannot run the CUDA kernels."""
 
+import contextlib
+import io
+import os
 import re
 
 import pytest
@@ -8,6 +11,7 @@ import torch
 import quantops
 from quantops import __main__, _info, _self_check
 from quantops._info import CudaBuild, Gpu
+from tests.support.process import run_in_new_process
 
 BUILD = CudaBuild(13000, "sm_80 sm_90")
 H100 = Gpu("NVIDIA H100", 90, 90, "")
@@ -23,6 +27,7 @@ NO_IMAGE = "no kernel image is available"
         (BUILD, 0, None, r"CUDA 13\.0 \(release 580.*found no driver"),
         (BUILD, 12080, None, r"CUDA 13\.0 \(release 580.*supports CUDA 12\.8\. Upgrade"),
         (CudaBuild(12080, "sm_90"), 12020, H100, r"CUDA 12\.4 \(release 550.*supports CUDA 12\.2\. Upgrade"),
+        (BUILD, 13000, Gpu("NVIDIA H100", 90, 0, "out of memory", False), "^CUDA error: out of memory$"),
         (BUILD, 13000, None, "no such GPU.*CUDA_VISIBLE_DEVICES"),
         (BUILD, 13000, Gpu("Tesla V100", 70, 0, NO_IMAGE), r"Tesla V100.*7\.0.*needs 7\.5 or newer"),
         (
@@ -62,3 +67,29 @@ def test_a_wrong_result_fails_the_report(capsys, monkeypatch):
     monkeypatch.setattr(_self_check, "_round_trip", lambda x, format: -x)
     assert __main__.main() == 1
     assert "FAILED: fp8 gave wrong values" in capsys.readouterr().out
+
+
+def call_after_a_fault():
+    x = torch.ones(4, 64, device="cuda")
+    output = torch.empty_like(x)
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        x[torch.tensor([99], device="cuda")].sum().item()
+    with pytest.raises(RuntimeError, match=r"quantops::relu2: CUDA error: device-side assert triggered$"):
+        quantops.relu2(x, output)
+    assert "reinstall" not in _info.why_cuda_fails(0)
+
+
+@pytest.mark.cuda
+def test_another_kernels_fault_is_not_blamed_on_the_build():
+    run_in_new_process(call_after_a_fault)
+
+
+def report_early_launch():
+    with contextlib.redirect_stdout(io.StringIO()) as report:
+        __main__.main()
+    assert f"early launch is {os.environ['EXPECTED']}" in report.getvalue()
+
+
+@pytest.mark.parametrize(("setting", "expected"), [("0", "off"), ("1", "on")])
+def test_the_report_says_whether_early_launch_is_on(setting, expected):
+    run_in_new_process(report_early_launch, QUANTOPS_EARLY_LAUNCH=setting, EXPECTED=expected)

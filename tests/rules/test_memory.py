@@ -13,6 +13,7 @@ from tests.support import data
 from tests.support.asserts import assert_same_bytes, assert_same_results
 from tests.support.calls import call as make_call
 from tests.support.catalog import ELEMENTWISE, NORMS, SAMPLES, samples_of
+from tests.support.convert import as_bits
 from tests.support.memory import PLACEMENTS, Guarded, place, poison_allocator
 
 each_sample = pytest.mark.parametrize("sample", SAMPLES, ids=str)
@@ -83,6 +84,29 @@ def test_storage_of_a_column_layout_covers_the_last_gap(device, layout):
     _, scale = make_call("quantize_groups", x, "fp8", 128, layout, "ceil").check()
     elements = scale.storage_offset() + scale.shape[0] * scale.shape[2] * scale.stride(2)
     assert scale.untyped_storage().nbytes() >= elements * scale.element_size()
+
+
+@pytest.mark.parametrize("layout", ["column_tma", "packed_tma"])
+@pytest.mark.parametrize("shape", [(1, 640), (3, 6, 640), (35, 138), (2, 3, 40000)], ids=str)
+def test_gaps_are_zero_in_new_scales_and_untouched_in_buffers(device, layout, shape):
+    x, rows = data.noise(shape, torch.bfloat16, device), shape[-2]
+    ids = torch.full((x.numel() // shape[-1],), -1, device=device)
+    rule = "ceil" if layout == "packed_tma" else None
+    for format, size in (("fp8", None), ("int8", -1), ("mxfp8", None)):
+        options = format, size, layout, rule
+        for call in (
+            make_call("quantize_groups", x, *options),
+            make_call("act_quantize", x, "relu2", *options),
+            make_call("act_and_mul_quantize", x, "silu", *options, expert_ids=ids),
+            make_call("rms_norm_quantize", x, x.flatten()[: shape[-1]], 1e-6, *options),
+        ):
+            poison_allocator(device, [call.check()[1].untyped_storage().nbytes()])
+            scale = as_bits(call.run()[1])
+            assert (
+                scale.as_strided((scale.numel() // rows, scale.stride(-1)), (scale.stride(-1), 1))[:, rows:]
+                == 0
+            ).all(), call
+            call.check_out()
 
 
 def test_aligned_row_strides_need_no_copy(device):

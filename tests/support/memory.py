@@ -99,3 +99,9 @@ def poison_allocator(device, sizes):
         torch.full((size,), 0xFF, dtype=torch.uint8, device=device) for size in sizes for _ in range(16)
     ]
     blocks.clear()
+
+
+def refill(call, source):
+    """Gives the inputs of `call` the values of those of `source`."""
+    for name, tensor in call.inputs.items():
+        as_bits(tensor).copy_(as_bits(source.arguments[name]))

@@ -142,6 +142,7 @@ class SpanQuantizer {
 }  // namespace
 
 void quantize(const Source& source, const Quantization& job, Runtime& runtime) {
+  for (int64_t piece = 0; piece < job.padding.pieces(); ++piece) job.padding.clear(piece);
   const int64_t group_size = group_size_of(source, job);
   const bool is_plain = source.producer == Producer::kLoad && !source.mask.is_present();
   if (job.tiling.tile_rows > 1 || (is_plain && group_size > kLongestBufferedGroup)) {
@@ -156,8 +157,6 @@ void quantize(const Source& source, const Quantization& job, Runtime& runtime) {
     for_each_span(runtime, source, width,
                   [&] { return SpanQuantizer<Format>(source, job, group_size, step); });
   });
-  const SwizzlePadding padding(job.scales, source.rows);
-  for (int64_t piece = 0; piece < padding.pieces; ++piece) padding.clear(piece);
 }
 
 }  // namespace quantops::cpu::QUANTOPS_ISA

@@ -45,8 +45,6 @@ class TileQuantizer {
       }
     });
     if constexpr (Format::kHasCodes) for_each_patch([&](const Patch& patch) { apply(patch); });
-    const SwizzlePadding padding(job_.scales, source_.rows);
-    for (int64_t piece = 0; piece < padding.pieces; ++piece) padding.clear(piece);
   }
 
  private:

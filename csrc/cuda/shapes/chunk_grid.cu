@@ -37,7 +37,7 @@ int ChunkGrid::advance(int64_t all_rows, Kernel kernel, const Runtime& runtime) 
   steps = kernel.has_steps && has_mask && count >= tuning::kMaskedStepsFromThreads ? tuning::kMaskedSteps : 1;
 
   const int64_t load = ceil_div(count, multiprocessors(runtime));
-  lets_next_start_early = load <= tuning::kEvenLoadUpTo || load > tuning::kLateStartUpTo;
+  is_about_one_wave = load > tuning::kEvenLoadUpTo && load <= tuning::kLateStartUpTo;
   if (kernel.quantizes && load > tuning::kEvenLoadFrom && load <= tuning::kEvenLoadUpTo)
     return static_cast<int>(round_up(ceil_div(load, 2), kWarpSize));
   if (count <= tuning::kSmallGridThreads) return tuning::kFewChunkThreads;

@@ -28,7 +28,8 @@ struct ChunkGrid {
   uint32_t last_group;
   int group_size, last_group_size, lanes_log2;
   int steps = 1;
-  bool lets_next_start_early = true;
+  bool is_about_one_wave = false;
+  NextKernel next = {};
   bool has_mask;
   bool ignores_skipped;  // nothing at all is written for a skipped row
   PaddingBlocks padding;
@@ -63,7 +64,7 @@ struct ChunkGrid {
     const uint32_t size = steps * blockDim.x, first_slot = blockIdx.x * size;
     const uint32_t first = by_slots_per_row.divide(first_slot);
     const uint32_t last = by_slots_per_row.divide(min(first_slot + size, slots) - 1);
-    wait_for_earlier_kernels();
+    wait_for_earlier_kernels(next);
     return last - first < kWarpSize &&
            __all_sync(kFullWarp, mask.skips(first_row + min(first + threadIdx.x % kWarpSize, last)));
   }

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kMostChunkThreads,
                  const __grid_constant__ Sink sink, const __grid_constant__ Mask mask) {
   constexpr bool kIsRegular = Kind != Walk::kIrregular, kIsMasked = std::is_same_v<Mask, RowMask>;
   constexpr int kKnownSize = Sink::kHasGroups ? Sink::kGroupSize : N;
-  if (Sink::kHasGroups && !Sink::kIsShortcut && grid.padding.run()) return;
+  if (Sink::kHasGroups && grid.padding.run(grid.next)) return;
   constexpr int kKnownLanesLog2 = ceil_log2(kKnownSize / N);
   static_assert(Kind != Walk::kStacked || kKnownSize <= N * kStackLanes);
   const int lanes_log2 = kKnownSize != 0 ? kKnownLanesLog2 : grid.lanes_log2;
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(kMostChunkThreads,
     const char* output = sink.locate(place, group);
     const char* side = Sink::kHasGroups ? group.scale : Producer::kLocatesFactor ? place.factor : output;
     compute_now(producer.first_address(place), output, side);
-    wait_for_earlier_kernels(!Producer::kMayDelayNextKernel || grid.lets_next_start_early);
+    wait_for_earlier_kernels(grid.next);
     if constexpr (kIsMasked) {
       if (__builtin_expect(grid.has_mask, 0)) {
         const bool is_skipped = mask.skips(place.row);
@@ -97,7 +97,6 @@ __global__ void __launch_bounds__(kMostChunkThreads,
     const float global_scale = sink.global_scale(place.row);
     sink.consume(producer.compute(fetched, place), place, group, global_scale);
   }
-  if (Producer::kMayDelayNextKernel) let_next_kernel_start();
 }
 
 template <int N>
@@ -114,8 +113,8 @@ void launch_walk(const Source& source, const Sink& sink, Runtime& runtime, int64
   if constexpr (Sink::kHasGroups)
     grid.ignores_skipped &= sink.scales.packing != Packing::kSwizzled || grid.last_group % 4 == 3;
   while (const int threads = grid.advance(source.rows, kKernel, runtime)) {
-    const int64_t blocks =
-        grid.padding.append(sink, source.rows, ceil_div(grid.slots, threads * grid.steps), threads);
+    const int64_t blocks = grid.padding.append(sink, ceil_div(grid.slots, threads * grid.steps), threads);
+    grid.next = NextKernel::anyones(!(Producer::kMayDelayNextKernel && grid.is_about_one_wave));
     launch(runtime, chunk_kernel<N, Kind, Producer, Sink, Mask>, blocks, threads, grid, Producer(source),
            sink, Mask(source.mask));
   }

@@ -31,7 +31,7 @@ struct ColumnGrid {
   Divider32 by_strips, by_slabs;
   int lanes_log2;
   int merged_cols;  // adjacent columns whose ranges the block still has to merge
-  bool lets_next_start_early;
+  NextKernel next;
   Summary summary;
 };
 
@@ -106,7 +106,7 @@ template <class T, bool IsRegular, bool IsSigned>
 __global__ void __launch_bounds__(kThreads, tuning::kColumnBlocksPerSm)
     measure_columns_kernel(const __grid_constant__ ColumnGrid grid) {
   const Strip<T, IsRegular> strip(grid);
-  wait_for_earlier_kernels(grid.lets_next_start_early);
+  wait_for_earlier_kernels(grid.next);
   Chunk<T, N> chunks[kRowsPerStep * (IsRegular && T::kBits == 16 ? tuning::kMeasuredColumnSteps : 1)];
   const Range range = strip.template measure<IsSigned>(chunks);
   const int64_t col = strip.first_col + threadIdx.x;
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, tuning::kColumnBlocksPerSm)
 __global__ void __launch_bounds__(kThreads)
     merge_tiles_kernel(Summary columns, Summary tiles, int64_t tile_cols, int64_t count) {
   const int64_t tile = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
-  wait_for_earlier_kernels();
+  wait_for_earlier_kernels({true});
   if (tile >= count) return;
   const int64_t band = tile / tiles.entries, first_col = tile % tiles.entries * tile_cols;
   const int64_t width = at_most(tile_cols, columns.entries - first_col);
@@ -197,7 +197,7 @@ __global__ void __launch_bounds__(kThreads, T::kBits == 16 && !Sink::kIsSigned ?
   const int64_t col = strip.first_col + threadIdx.x, tile = grid.by_tile_cols.divide(col);
   const bool has_column = threadIdx.x < strip.width && col < grid.cols;
 
-  wait_for_earlier_kernels(grid.lets_next_start_early);
+  wait_for_earlier_kernels(grid.next);
   Chunk<T, N> chunks[kRowsPerStep];
   Range range;
   if (grid.summary.ranges == nullptr) {
@@ -280,7 +280,7 @@ void quantize_columns_as(const Source& source, const Quantization& job, Runtime&
                      Divider32(slabs),
                      ceil_log2(lanes),
                      merges_in_warp ? static_cast<int>(tile_cols) : 1,
-                     tile_rows <= tuning::kEarlyStartColumnRows,
+                     NextKernel::ours(tile_rows <= tuning::kEarlyStartColumnRows),
                      {}};
   using Sink = Quantize<Format>;
   const Sink sink(job);
@@ -299,6 +299,7 @@ void quantize_columns_as(const Source& source, const Quantization& job, Runtime&
            count);
     grid.summary = tiles;
   }
+  grid.next = NextKernel::anyones(grid.next.may_start_early);
   launch(runtime, regular ? quantize_columns_kernel<T, true, Sink> : quantize_columns_kernel<T, false, Sink>,
          blocks, kThreads, grid, sink);
 }

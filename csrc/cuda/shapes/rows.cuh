@@ -21,6 +21,7 @@ struct RowGrid {
   Divider64 by_per_row;
   int size, last_size;
   bool has_mask;
+  NextKernel next = NextKernel::anyones();
   // For a norm's small groups.
   int group_lanes_log2, last_group;
   PaddingBlocks padding;
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(kMostThreads)
                const __grid_constant__ Sink sink, const __grid_constant__ Mask mask) {
   static_assert(!Producer::kLocatesFactor);
   using T = typename Producer::T;
-  if (Sink::kHasGroups && !Sink::kIsShortcut && grid.padding.run()) return;
+  if (Sink::kHasGroups && grid.padding.run(grid.next)) return;
   const int64_t wanted = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const bool is_live = wanted < grid.segments;
   int64_t row = is_live ? wanted : 0, index = 0;
@@ -71,7 +72,7 @@ __global__ void __launch_bounds__(kMostThreads)
     producer.compute_addresses_now(place_of(0), output);
   else
     compute_now(producer.first_address(place_of(0)), output, whole.scale);
-  wait_for_earlier_kernels();
+  wait_for_earlier_kernels(grid.next);
   if constexpr (std::is_same_v<Mask, RowMask>) {
     if (__builtin_expect(grid.has_mask, 0)) {
       const bool is_skipped = mask.skips(row);
@@ -154,8 +155,7 @@ void launch_row_kernel(RowGrid grid, const Source& source, const Sink& sink, Run
                             ? 1 << at_least(ceil_log2(needed), grid.group_lanes_log2)
                             : round_up(at_least<int64_t>(needed, 1), kWarpSize);
   const dim3 threads(lanes, lanes <= kWarpSize ? tuning::kNarrowRowThreads / lanes : 1);
-  const int64_t blocks =
-      grid.padding.append(sink, source.rows, ceil_div(grid.segments, threads.y), threads.x * threads.y);
+  const int64_t blocks = grid.padding.append(sink, ceil_div(grid.segments, threads.y), threads.x * threads.y);
   launch(runtime, row_kernel<N, Chunks, IsRegular, SharesScale, Producer, Sink, Mask>, blocks, threads, grid,
          Producer(source), sink, Mask(source.mask));
 }

@@ -3,6 +3,7 @@
 // going backwards so that it starts on what is still in the L2 cache.
 #include "cuda/kernels.h"
 #include "cuda/producers.cuh"
+#include "cuda/shapes/padding.cuh"
 #include "cuda/sinks.cuh"
 #include "cuda/tuning.h"
 
@@ -23,6 +24,8 @@ struct SpanGrid {
   Divider64 by_chunks_per_row;
   Range* ranges;
   RowMask mask;
+  NextKernel next = NextKernel::anyones(steps == 1);
+  PaddingBlocks padding = {};
 };
 
 template <class T, bool IsRegular>
@@ -66,7 +69,7 @@ class SpanWalk {
 template <class T, bool IsRegular, bool IsSigned>
 __global__ void __launch_bounds__(kThreads) measure_spans_kernel(const __grid_constant__ SpanGrid grid) {
   const SpanWalk<T, IsRegular> walk(grid);
-  wait_for_earlier_kernels();
+  wait_for_earlier_kernels({true});
   if (walk.is_skipped()) return;
   PackedRange<T, IsSigned> packed = {};
 #pragma unroll 1
@@ -83,10 +86,11 @@ template <class T, bool IsRegular, class Sink>
 __global__ void __launch_bounds__(kThreads, 4)
     quantize_spans_kernel(const __grid_constant__ SpanGrid grid, const __grid_constant__ Sink sink) {
   constexpr int N = Load<T>::kQuantizedChunk;
+  if (grid.padding.run(grid.next)) return;
   const SpanWalk<T, IsRegular> walk(grid);
   Group group = {walk.group, 1, walk.part == 0 && threadIdx.x == 0, walk.group == grid.per_band - 1,
                  sink.scales.at(walk.band, walk.group)};
-  wait_for_earlier_kernels(/*lets_next_start=*/grid.steps == 1);
+  wait_for_earlier_kernels(grid.next);
   if (walk.is_skipped()) {
     for (int64_t i = 0; i < grid.steps * kChunksPerStep; ++i) {
       sink.template skip<N>(walk.place(i / kChunksPerStep, i % kChunksPerStep), group, grid.mask);
@@ -126,19 +130,19 @@ void quantize_spans(const Source& source, const Quantization& job, Runtime& runt
   const auto parts = static_cast<uint32_t>(ceil_div(turns, steps)),
              per_band = static_cast<uint32_t>(job.scales.groups);
   const int64_t blocks = spans * parts;
-  const SpanGrid grid = {source.x,
-                         source.cols,
-                         tile_cols,
-                         Bands(job.tiling),
-                         parts,
-                         per_band,
-                         Divider32(parts),
-                         Divider32(per_band),
-                         chunks_per_row,
-                         steps,
-                         Divider64(chunks_per_row),
-                         static_cast<Range*>(runtime.scratch(blocks * sizeof(Range))),
-                         source.mask};
+  SpanGrid grid = {source.x,
+                   source.cols,
+                   tile_cols,
+                   Bands(job.tiling),
+                   parts,
+                   per_band,
+                   Divider32(parts),
+                   Divider32(per_band),
+                   chunks_per_row,
+                   steps,
+                   Divider64(chunks_per_row),
+                   static_cast<Range*>(runtime.scratch(blocks * sizeof(Range))),
+                   source.mask};
   using Sink = Quantize<Format>;
   const Sink sink(job);
   const bool regular = is_regular(source, sink, N, tile_cols, N);
@@ -146,8 +150,9 @@ void quantize_spans(const Source& source, const Quantization& job, Runtime& runt
          regular ? measure_spans_kernel<T, true, Sink::kIsSigned>
                  : measure_spans_kernel<T, false, Sink::kIsSigned>,
          blocks, kThreads, grid);
+  const int64_t padded_blocks = grid.padding.append(sink, blocks, kThreads);
   launch(runtime, regular ? quantize_spans_kernel<T, true, Sink> : quantize_spans_kernel<T, false, Sink>,
-         blocks, kThreads, grid, sink);
+         padded_blocks, kThreads, grid, sink);
 }
 
 }  // namespace

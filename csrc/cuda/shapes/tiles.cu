@@ -17,6 +17,7 @@ struct TileGrid {
   uint32_t per_band;
   Divider32 by_per_band;
   int tile_cols, lanes_log2;
+  NextKernel next = NextKernel::anyones();
 };
 
 template <class T>
@@ -39,7 +40,7 @@ __global__ void __maxnreg__(T::kBits == 16 && IsRegular ? tuning::kTileRegisters
 
   const Group group = {tile, 1, threadIdx.x == 0, false, sink.scales.at(band, tile)};
   compute_now(grid.x.at<T>(place_of(0).row, col), group.scale);
-  wait_for_earlier_kernels();
+  wait_for_earlier_kernels(grid.next);
   Chunk<T, N> chunks[kChunks];
 #pragma unroll
   for (int j = 0; j < kChunks; ++j) chunks[j] = Chunk<T, N>::load(grid.x, place_of(j));

@@ -1,0 +1,147 @@
+"""Programmatic dependent launch races with neither the kernel before a call nor the one after it."""
+
+import ctypes
+import os
+
+import pytest
+import torch
+
+from quantops import _info
+from tests.oracle.layouts import round_up
+from tests.support import data
+from tests.support.calls import call as make_call
+from tests.support.catalog import SAMPLES
+from tests.support.memory import place, refill
+from tests.support.nvcc import compile_native
+from tests.support.process import run_in_new_process
+
+pytestmark = [pytest.mark.cuda, pytest.mark.nvcc]
+
+
+def build(name, folder):
+    return str(compile_native(f"{name}.cu", folder / f"{name}.so", "-shared", "-Xcompiler=-fPIC"))
+
+
+def copier(library, name):
+    function = getattr(ctypes.CDLL(library), name)
+
+    def copy(target, source):
+        pointers = (target.data_ptr(), source.data_ptr(), torch.cuda.current_stream().cuda_stream)
+        assert function(*map(ctypes.c_void_p, pointers), ctypes.c_size_t(source.numel())) == 0
+
+    return copy
+
+
+def in_one_arena(tensors):
+    """A block of bytes, and a tensor in it with the shape and strides of each of `tensors`."""
+    sizes = [round_up(tensor.untyped_storage().nbytes(), 256) for tensor in tensors]
+    arena, start, moved = torch.full((sum(sizes),), 0x5A, dtype=torch.uint8, device="cuda"), 0, []
+    for tensor, size in zip(tensors, sizes, strict=True):
+        offset, start = start // tensor.element_size(), start + size
+        moved.append(arena.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset))
+    return arena, moved
+
+
+def count_bad_replays(is_bad, replays):
+    count, graph = torch.zeros((), dtype=torch.int64, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        count += is_bad()
+    for _ in range(replays):
+        graph.replay()
+    return count.item()
+
+
+def count_races(call, late_copy, replays):
+    """Replays the call behind a kernel that signals early and only then writes its inputs and buffers."""
+    arena, tensors = in_one_arena([*call.inputs.values(), *call.run()])
+    moved, buffers = (
+        call.replace(**dict(zip(call.inputs, tensors, strict=False))),
+        tensors[len(call.inputs) :],
+    )
+    refill(moved, call)
+    before = arena.clone()
+    moved.run_out(buffers)
+    after = arena.clone()
+
+    def races():
+        arena.zero_()
+        late_copy(arena, before)
+        moved.run_out(buffers)
+        return (arena != after).any()
+
+    return count_bad_replays(races, replays)
+
+
+def test_nothing_is_read_or_written_before_the_previous_kernel_ends(tmp_path):
+    late_copy = copier(build("late_copy", tmp_path), "late_copy")
+    races = {
+        str(sample): count_races(
+            sample.call("cuda"), late_copy, 1000 if str(sample) == "fp4_quantize-nvfp4" else 20
+        )
+        for sample in SAMPLES
+    }
+    assert not {name: count for name, count in races.items() if count}
+
+
+def count_stale_reads(call, early_copy):
+    """Replays the call ahead of a kernel that reads the call's results before it waits."""
+    arena, buffers = in_one_arena(call.run())
+    call.run_out(buffers)
+    finished, seen = arena.clone(), torch.empty_like(arena)
+
+    def is_stale():
+        arena.fill_(0x5A)
+        call.run_out(buffers)
+        early_copy(seen, arena)
+        return (seen != finished).any()
+
+    return count_bad_replays(is_stale, 200)
+
+
+def calls_of_each_kernel_shape():
+    def x(*shape):
+        return data.noise(shape, torch.bfloat16, "cuda")
+
+    calls = {
+        f"chunks, {rows} rows": make_call("fp4_quantize", x(rows, 4096), torch.ones(1, device="cuda"), 16)
+        for rows in (1, 16, 256, 4096)
+    }
+    return calls | {
+        "chunks, misaligned": make_call("quantize_groups", place(x(16, 4096), "misaligned"), "fp8"),
+        "chunks, stored": make_call("silu_and_mul", x(16, 4096)),
+        "rows": make_call("add_rms_norm_quantize", x(16, 4096), x(16, 4096), x(4096), 1e-6, "fp8", -1),
+        "long rows": make_call("rms_norm", x(2, 70000), x(70000), 1e-6),
+        "two steps": make_call("add_rms_norm_quantize", x(16, 999), x(16, 999), x(999), 1e-6, "fp8"),
+        "tiles": make_call("quantize_tiles", x(256, 512)),
+        "spans": make_call("dynamic_quantize_symmetric", x(64, 4096), []),
+        "short columns": make_call("dynamic_quantize_symmetric", x(64, 4096), [0]),
+        "tall columns": make_call("dynamic_quantize_symmetric", x(2048, 512), [0]),
+    }
+
+
+def stale_reads(calls):
+    early_copy = copier(os.environ["EARLY_COPY"], "early_copy")
+    return {name: count_stale_reads(call, early_copy) for name, call in calls.items()}
+
+
+def expect_no_stale_read():
+    samples = {
+        f"{sample}, {rows} rows": sample.call("cuda", rows=rows) for sample in SAMPLES for rows in (6, 300)
+    }
+    stale = {
+        name: count for name, count in stale_reads(calls_of_each_kernel_shape() | samples).items() if count
+    }
+    assert not stale, stale
+
+
+def expect_stale_reads():
+    stale = stale_reads(calls_of_each_kernel_shape())
+    # Code for older GPUs has no dependent launch. A few shapes hold back the next kernel, for speed.
+    expected = range(len(stale) // 2, len(stale) + 1) if _info.find_gpu(0).code_path >= 90 else [0]
+    assert sum(map(bool, stale.values())) in expected, stale
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("setting", "check"), [("", expect_no_stale_read), ("1", expect_stale_reads)])
+def test_a_consumer_that_reads_before_it_waits(setting, check, tmp_path):
+    run_in_new_process(check, QUANTOPS_EARLY_LAUNCH=setting, EARLY_COPY=build("early_copy", tmp_path))
