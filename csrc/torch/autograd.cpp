@@ -2,6 +2,8 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <algorithm>
+
 namespace quantops::binding {
 namespace {
 
@@ -20,6 +22,21 @@ bool needs_gradient(const c10::IValue& value) {
 void run_below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const at::AutoDispatchBelowADInplaceOrView guard;
   op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
+}
+
+// Call::start bumps the version of the tensor that it writes. A subclass such as DTensor hands it an inner
+// tensor, while autograd watches the outer one.
+void run_and_bump_wrappers(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  if (!keys.has(c10::DispatchKey::Python)) return run_below_autograd(op, keys, stack);
+  const std::vector<c10::Argument>& parameters = op.schema().arguments();
+  variable_list wrappers;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const c10::IValue& argument = torch::jit::peek(*stack, i, parameters.size());
+    if (parameters[i].alias_info() == nullptr || !is_tensor(argument)) continue;
+    if (argument.toTensor().key_set().has(c10::DispatchKey::Python)) wrappers.push_back(argument.toTensor());
+  }
+  run_below_autograd(op, keys, stack);
+  for (const at::Tensor& wrapper : wrappers) wrapper.unsafeGetTensorImpl()->bump_version();
 }
 
 struct Invocation {
@@ -41,6 +58,8 @@ struct Operation : torch::autograd::Function<Operation> {
       if (is_tensor(argument)) tensor_mask |= int64_t{1} << others.size();
       others.push_back(argument.isTensor() ? c10::IValue() : argument);
     }
+    // The zeros that autograd makes for an unused result are a plain tensor, even among DTensors.
+    context->set_materialize_grads(false);
     context->save_for_backward(tensors.vec());
     context->saved_data["others"] = others;
     context->saved_data["tensor_mask"] = tensor_mask;
@@ -60,7 +79,8 @@ struct Operation : torch::autograd::Function<Operation> {
       if (tensor_mask >> i & 1) arguments[i] = tensors[next++];
     }
     const auto derivative = reinterpret_cast<Derivative>(context->saved_data["derivative"].toInt());
-    variable_list results = derivative(arguments, gradients);
+    variable_list results;
+    if (std::ranges::any_of(gradients, &at::Tensor::defined)) results = derivative(arguments, gradients);
     results.resize(tensors.size() + 1);  // one for each input of `forward`
     return results;
   }
@@ -82,7 +102,8 @@ class AutogradKernel final : public c10::OperatorKernel {
                   "Use the allocating form, or torch.no_grad()");
       return record(op, keys, stack);
     }
-    run_below_autograd(op, keys, stack);
+    if (buffer_mask_ == 0) return run_below_autograd(op, keys, stack);
+    run_and_bump_wrappers(op, keys, stack);  // the next key's kernel, without the cost of a dispatch
   }
 
  private:
@@ -106,6 +127,11 @@ class AutogradKernel final : public c10::OperatorKernel {
 torch::CppFunction autograd_kernel(Derivative derivative, uint32_t buffer_mask) {
   if (derivative == nullptr && buffer_mask == 0) return torch::CppFunction::makeFallthrough();
   return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(derivative, buffer_mask));
+}
+
+torch::CppFunction in_place_kernel(uint32_t buffer_mask) {
+  if (buffer_mask == 0) return torch::CppFunction::makeFallthrough();
+  return torch::CppFunction::makeFromBoxedFunction<run_and_bump_wrappers>();
 }
 
 }  // namespace quantops::binding

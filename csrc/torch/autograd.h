@@ -10,10 +10,14 @@ namespace quantops::binding {
 
 // From an operator's arguments and its results' gradients, the gradient of each leading tensor argument.
 // It is made of ATen operators, so it can be traced and differentiated again.
+// An unused result's gradient is undefined, but never every result's.
 using Derivative = std::vector<at::Tensor> (*)(c10::ArrayRef<c10::IValue> arguments,
                                                at::TensorList gradients);
 
 // Without a derivative, results never require grad.
 torch::CppFunction autograd_kernel(Derivative derivative, uint32_t buffer_mask);
+
+// For ADInplaceOrView: tells autograd that the buffers were written.
+torch::CppFunction in_place_kernel(uint32_t buffer_mask);
 
 }  // namespace quantops::binding

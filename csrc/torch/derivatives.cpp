@@ -7,6 +7,8 @@
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "torch/checks.h"
 
@@ -23,14 +25,18 @@ Tensor like(const Tensor& gradient, const c10::IValue& input) {
 // f(x), and the gradient times f'(x).
 std::pair<Tensor, Tensor> differentiate(std::string_view activation, const Tensor& x,
                                         const Tensor& gradient) {
-  if (activation == Relu2::kName) return {x.relu().square(), gradient * 2 * x.relu()};
+  if (activation == Relu2::kName) return {x.relu().square(), gradient * x.relu() * 2};
+  // Beyond this every slope is 0 or 1 in float32, and far beyond it the formulas multiply Inf by 0.
+  constexpr double kSaturated = 128;
+  const Tensor bounded = x.clamp(-kSaturated, kSaturated);
   if (activation == Gelu::kName || activation == GeluTanh::kName) {
     const char* approximation = activation == Gelu::kName ? "none" : "tanh";
-    return {at::gelu(x, approximation), at::gelu_backward(gradient, x, approximation)};
+    return {at::where(x.gt(kSaturated), x, at::gelu(bounded, approximation)),
+            at::gelu_backward(gradient, bounded, approximation)};
   }
   TORCH_CHECK(activation == Silu::kName || activation == SwigluOai::kName, "quantops: ", activation,
               " has no derivative");
-  const Tensor argument = activation == Silu::kName ? x : x * 1.702;
+  const Tensor argument = activation == Silu::kName ? bounded : bounded * 1.702;
   const Tensor logistic = argument.sigmoid();
   return {x * logistic, gradient * logistic * (1 + argument * (1 - logistic))};
 }
@@ -64,9 +70,10 @@ std::pair<Tensor, Tensor> differentiate_norm(const Tensor& values, const Tensor&
                                              const Tensor& gradient) {
   const Tensor inverse_rms = (values.square().mean(-1, true) + eps).rsqrt();
   const Tensor normalized = values * inverse_rms;
-  const Tensor weighted = gradient * weight;
-  return {inverse_rms * (weighted - normalized * (weighted * normalized).mean(-1, true)),
-          gradient * normalized};
+  // Scaled before they are summed, so that no term is much larger than the result.
+  const Tensor weighted = gradient * inverse_rms * weight;
+  const Tensor projection = (weighted * (normalized / values.sym_size(-1))).sum(-1, true);
+  return {weighted - normalized * projection, gradient * normalized};
 }
 
 }  // namespace
@@ -96,13 +103,15 @@ Gradients act_and_mul_derivative(Arguments arguments, at::TensorList gradients) 
   const double bound = limit ? to_float32(*limit) : 0;
   Tensor factor = limit ? up.clamp(-bound, bound) : up;
   if (is_interleaved) factor = factor + 1;
-  auto [activated, to_gate] =
-      differentiate(activation, limit ? gate.clamp_max(bound) : gate, gradient * factor);
+  auto [activated, to_gate] = differentiate(activation, limit ? gate.clamp_max(bound) : gate, gradient);
+  to_gate = to_gate * factor;  // last, since a slope of 0 must not meet a product that overflowed
   Tensor to_up = gradient * activated;
   if (limit)
     to_gate = to_gate.masked_fill(gate.gt(bound), 0), to_up = to_up.masked_fill(up.abs().gt(bound), 0);
-  return {like(is_interleaved ? at::stack({to_gate, to_up}, -1).flatten(-2) : at::cat({to_gate, to_up}, -1),
-               arguments[0])};
+  // Batched gradients have a rule for reshape, and none for flatten.
+  const Tensor to_x = is_interleaved ? at::stack({to_gate, to_up}, -1).reshape_symint(x.sym_sizes())
+                                     : at::cat({to_gate, to_up}, -1);
+  return {like(to_x, arguments[0])};
 }
 
 Gradients named_gated_derivative(const char* activation, Arguments arguments, at::TensorList gradients) {
@@ -124,10 +133,11 @@ Gradients rms_norm_derivative(Arguments arguments, at::TensorList gradients) {
 }
 
 Gradients add_rms_norm_derivative(Arguments arguments, at::TensorList gradients) {
+  if (!gradients[0].defined()) return {gradients[1], gradients[1], at::zeros_like(arguments[2].toTensor())};
   const Tensor sum = arguments[0].toTensor() + arguments[1].toTensor();
   const auto [to_sum, to_weight] = differentiate_norm(sum.to(at::kFloat), widened(arguments[2]),
                                                       arguments[3].toDouble(), gradients[0].to(at::kFloat));
-  const Tensor to_x = like(to_sum + gradients[1], arguments[0]);
+  const Tensor to_x = like(gradients[1].defined() ? to_sum + gradients[1] : to_sum, arguments[0]);
   return {to_x, to_x, like(to_weight, arguments[2])};
 }
 

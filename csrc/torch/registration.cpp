@@ -51,6 +51,7 @@ void define_overload(torch::Library& library, const Operator& op, const std::str
     library.impl(name.c_str(), key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
   }
   library.impl(name.c_str(), DispatchKey::Autograd, autograd_kernel(op.derivative, buffer_mask));
+  library.impl(name.c_str(), DispatchKey::ADInplaceOrView, in_place_kernel(buffer_mask));
   // Torch's fallback for lazily negated tensors expects a written operator to return its buffer.
   library.impl(name.c_str(), DispatchKey::Negative, torch::CppFunction::makeFallthrough());
   library.impl(name.c_str(), DispatchKey::Conjugate, torch::CppFunction::makeFallthrough());

@@ -6,12 +6,14 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn import functional
 
+import quantops
 from tests.support import data
 from tests.support.asserts import relative_error
 from tests.support.calls import call as make_call
-from tests.support.catalog import DIFFERENTIABLE, SAMPLES, samples_of
+from tests.support.catalog import DIFFERENTIABLE, NORMS, SAMPLES, samples_of
 from tests.support.convert import to_torch
 from tests.support.formats import ACTIVATIONS, GATED_ACTIVATIONS
+from tests.support.wrapper import Wrapper
 
 TOLERANCE = {torch.float32: 2e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 FUNCTIONS = {
@@ -109,6 +111,67 @@ def test_gradient_through_one_result_of_add_rms_norm(device, result):
     assert relative_error(actual, true) < TOLERANCE[torch.float32]
 
 
+def test_the_weight_gets_zeros_when_only_the_sum_is_used(device):
+    call = samples_of("add_rms_norm")[0].call(device)
+    inputs = leaves(call, only="weight")
+    (gradient,) = gradients(call.replace(**inputs).run()[1:], inputs)
+    assert torch.equal(gradient, torch.zeros_like(inputs["weight"]))
+
+
+def extremes(device):
+    magnitudes = torch.tensor([1e-45, 1e-20, 1, 200, 1e13, 1e20, 3e38, torch.finfo().max], device=device)
+    return torch.cat([magnitudes, -magnitudes])
+
+
+def check_extreme_gradients(call, upstream):
+    """Each element is float64's, or overflows where that does."""
+    ours, exact = leaves(call), leaves(call, torch.float64)
+    actual = torch.autograd.grad((call.replace(**ours).run()[0] * upstream).sum(), [*ours.values()])
+    true = torch.autograd.grad((formula(call, exact)[0] * upstream).sum(), [*exact.values()])
+    torch.testing.assert_close(actual, [each.float() for each in true], rtol=1e-5, atol=1e-30)
+
+
+@pytest.mark.parametrize("upstream", [0, 0.25, 4])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activation_gradients_at_extreme_inputs(device, activation, upstream):
+    check_extreme_gradients(make_call("act", extremes(device), activation), upstream)
+
+
+@pytest.mark.parametrize("upstream", [0, 0.25, 4])
+@pytest.mark.parametrize("activation", GATED_ACTIVATIONS)
+def test_gated_gradients_at_extreme_inputs(device, activation, upstream):
+    # A slope that underflows float32 would still count in float64, beside the largest `up`.
+    gates = extremes(device)
+    x = torch.cartesian_prod(gates.masked_fill(gates == -200, -1000), extremes(device))
+    for limit in (None, 7.0):
+        check_extreme_gradients(make_call("act_and_mul", x, activation, limit), upstream)
+
+
+@pytest.mark.parametrize("sample", samples_of(*NORMS), ids=str)
+def test_norm_gradients_at_extreme_inputs(device, sample):
+    call = sample.call(device, torch.float32)
+    x, weight = call.arguments["x"], call.arguments["weight"]
+    for value in extremes(device):
+        inputs = leaves(call.replace(x=x.sign() * value))
+        assert all(each.isfinite().all() for each in gradients(call.replace(**inputs).run(), inputs)), value
+    check_gradients(call.replace(x=x * 1e6, weight=weight.sign() * 3e38), only="x")
+
+
+@each_differentiable
+def test_vectorized_jacobian_is_the_looped_one(device, sample):
+    call = sample.call(device, torch.float32, rows=3, width=4)
+    inputs = float_inputs(call)
+
+    def run(*tensors):
+        return call.replace(**dict(zip(inputs, tensors, strict=True))).run()
+
+    vectorized, looped = (
+        torch.autograd.functional.jacobian(run, tuple(inputs.values()), vectorize=each)
+        for each in (True, False)
+    )
+    torch.testing.assert_close(vectorized, looped)
+
+
 @each_differentiable
 def test_skipped_rows_get_zero_even_if_they_hold_nan(device, sample):
     call = sample.call(device)
@@ -186,7 +249,27 @@ def test_writing_a_buffer_tells_autograd_and_inference_mode_works(device, sample
     buffers = call.run()
     versions = [buffer._version for buffer in buffers]
     call.run_out(buffers)
-    assert all(buffer._version > version for buffer, version in zip(buffers, versions, strict=True))
+    assert [buffer._version - 1 for buffer in buffers] == versions
     with torch.inference_mode():
         sample.call(device).check()
         sample.call(device).check_out()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+def test_writing_a_wrapper_subclass_tells_autograd(device, sample, mode):
+    call = sample.call(device)
+    wrapped, buffers = call.map_tensors(Wrapper), [Wrapper(result) for result in call.run()]
+    with mode():
+        wrapped.run_out(buffers)
+    assert [buffer._version for buffer in buffers] == [1] * len(buffers)
+    assert not any(tensor._version for tensor in wrapped.inputs.values())
+
+
+@pytest.mark.parametrize("wrap", [torch.clone, Wrapper])
+def test_backward_refuses_a_saved_tensor_that_was_overwritten(device, wrap):
+    saved = wrap(torch.ones(4, device=device)).requires_grad_().exp()
+    with torch.no_grad():
+        quantops.relu2(saved, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved.sum().backward()
