@@ -8,13 +8,77 @@ from tests.support.asserts import assert_same_results
 from . import torchscript
 from .saved.model import EXPORTED, FOLDER, SCRIPT, EveryOperator, example_inputs
 
+RELEASED = (FOLDER / "schemas.txt").read_text().splitlines()
+# Operator, argument, released default and a later default that means the same.
+SAME_DEFAULTS = {("quantops::dequantize_groups", "layout", "row", None)}
 
-def test_schemas_are_the_published_ones():
-    """A new operator adds lines to schemas.txt. A changed line breaks saved programs."""
-    registered = [
-        str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("quantops::")
-    ]
-    assert sorted(registered) == (FOLDER / "schemas.txt").read_text().splitlines()
+
+def breakages(old, new):
+    """The names of what would fail, or change its meaning, in a call that was written for `old`."""
+
+    def describe(value):
+        alias = value.alias_info
+        return value.name, value.kwarg_only, alias and (alias.is_write, alias.before_set)
+
+    def keeps_type(before, after):
+        return str(after.real_type) in (str(before.real_type), f"Optional[{before.real_type}]")
+
+    def keeps_default(before, after):
+        if not (before.has_default_value() and after.has_default_value()):
+            return not before.has_default_value()
+        defaults = before.default_value, after.default_value
+        return defaults[0] == defaults[1] or (old.name, before.name, *defaults) in SAME_DEFAULTS
+
+    def results(schema):
+        return [(describe(result), str(result.real_type)) for result in schema.returns]
+
+    found = [] if results(old) == results(new) else ["results"]
+    unmatched = {argument.name: (index, argument) for index, argument in enumerate(new.arguments)}
+    for position, before in enumerate(old.arguments):
+        index, after = unmatched.pop(before.name, (None, None))
+        is_in_place = after is not None and (before.kwarg_only or index == position)
+        if not (
+            is_in_place
+            and describe(before) == describe(after)
+            and keeps_type(before, after)
+            and keeps_default(before, after)
+        ):
+            found.append(before.name)
+    return found + [name for name, (_, added) in unmatched.items() if not added.has_default_value()]
+
+
+@pytest.mark.parametrize("line", RELEASED, ids=lambda line: line.partition("(")[0])
+def test_calls_of_a_released_schema_are_still_valid(line):
+    old = torch._C.parse_schema(line)
+    assert breakages(old, torch._C._get_schema(old.name, old.overload_name)) == []
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "broken"),
+    [
+        ("Tensor x", "Tensor? x", []),
+        ("int n", "int n=3", []),
+        ("*, ", "*, bool added=False, ", []),
+        ("*, ", "*, bool added, ", ["added"]),
+        ("int n, ", "int n, int added=0, ", ["dtype", "w"]),
+        ("Tensor x, int n", "int n, Tensor x", ["x", "n"]),
+        ("Tensor x", "Tensor input", ["x", "input"]),
+        ("Tensor x", "Tensor(b!) x", ["x"]),
+        ("int n", "float n", ["n"]),
+        ("ScalarType", "int", ["dtype"]),
+        ("dtype=6", "dtype=15", ["dtype"]),
+        ("dtype=6", "dtype", ["dtype"]),
+        ("Tensor? w=None", "Tensor w=None", ["w"]),
+        ("Tensor? w=None, ", "", ["w"]),
+        ("Tensor? w=None, *", "*, Tensor? w=None", ["w"]),
+        ("Tensor(a!)", "Tensor", ["out"]),
+        ("Tensor y", "(Tensor y, Tensor z)", ["results"]),
+    ],
+)
+def test_the_check_tells_safe_changes_from_breaking_ones(before, after, broken):
+    old = "example::f(Tensor x, int n, ScalarType dtype=6, Tensor? w=None, *, Tensor(a!) out) -> Tensor y"
+    assert before in old
+    assert breakages(*map(torch._C.parse_schema, (old, old.replace(before, after)))) == broken
 
 
 @pytest.mark.parametrize("rows", [1, 131])
