@@ -4,8 +4,10 @@ Every operator is both `torch.ops.quantops.NAME` and `quantops.NAME`.
 """
 
 from quantops._loader import library_path, load
+from quantops._warnings import forward_warnings
 
 load()
+forward_warnings()
 
 from quantops._formats import dequantize_groups, dequantize_tiles, quantize_groups, quantize_tiles  # noqa: E402
 from quantops._fusions import (  # noqa: E402
@@ -40,7 +42,7 @@ from quantops._tensor_cast import (  # noqa: E402
     dynamic_quantize_symmetric,
     quantize,
 )
-from quantops._tensorrt_llm import calculate_nvfp4_global_scale, fp4_quantize  # noqa: E402
+from quantops._tensorrt_llm import calculate_nvfp4_global_scale, fp4_dequantize, fp4_quantize  # noqa: E402
 
 __all__ = [
     "SUPPORTED_ACTIVATIONS",
@@ -60,6 +62,7 @@ __all__ = [
     "dynamic_quantize_asymmetric",
     "dynamic_quantize_mxfp4",
     "dynamic_quantize_symmetric",
+    "fp4_dequantize",
     "fp4_quantize",
     "gelu_and_mul",
     "gelu_tanh_and_mul",

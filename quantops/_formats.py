@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from quantops._checks import check_dtype
+
 
 def quantize_groups(
     x: Tensor,
@@ -25,11 +27,15 @@ def dequantize_groups(
     scale: Tensor,
     format: str,
     group_size: int | None = None,
-    layout: str = "row",
+    layout: str | None = None,
     global_scale: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    """Decode the result of any group quantizer: each code times its group's scale."""
+    """Decode the result of any group quantizer: each code times its group's scale.
+
+    `layout` is "row" unless given. Leaving it out warns if the scale is flat and would fit "swizzled" too.
+    """
+    check_dtype("dequantize_groups", "out_dtype", out_dtype)
     return torch.ops.quantops.dequantize_groups(q, scale, format, group_size, layout, global_scale, out_dtype)
 
 
@@ -48,4 +54,5 @@ def dequantize_tiles(
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     """Decode the result of `quantize_tiles`."""
+    check_dtype("dequantize_tiles", "out_dtype", out_dtype)
     return torch.ops.quantops.dequantize_tiles(q, scale, tile_rows, tile_cols, out_dtype)

@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
+from quantops._checks import check_dtype
+
 
 def quantize(
     x: Tensor, scale: Tensor, offset: Tensor | None = None, out_dtype: torch.dtype = torch.int8
 ) -> Tensor:
     """Return `clamp(round(x / scale) + offset)` as int8 or uint8, or `x / scale` cast to FP8."""
+    check_dtype("quantize", "out_dtype", out_dtype)
     return torch.ops.quantops.quantize(x, scale, offset, out_dtype)
 
 
@@ -15,6 +18,7 @@ def dequantize(
     q: Tensor, scale: Tensor, offset: Tensor | None = None, out_dtype: torch.dtype = torch.float32
 ) -> Tensor:
     """Return `(q - offset) * scale`."""
+    check_dtype("dequantize", "out_dtype", out_dtype)
     return torch.ops.quantops.dequantize(q, scale, offset, out_dtype)
 
 
@@ -22,6 +26,8 @@ def dynamic_quantize_symmetric(
     x: Tensor, dims: list[int], scale_dtype: torch.dtype = torch.float32, out_dtype: torch.dtype = torch.int8
 ) -> tuple[Tensor, Tensor]:
     """Return `(q, scale)`, with scales from the largest magnitude along `dims` (`[]` means all)."""
+    check_dtype("dynamic_quantize_symmetric", "scale_dtype", scale_dtype)
+    check_dtype("dynamic_quantize_symmetric", "out_dtype", out_dtype)
     return torch.ops.quantops.dynamic_quantize_symmetric(x, dims, scale_dtype, out_dtype)
 
 
@@ -29,6 +35,8 @@ def dynamic_quantize_asymmetric(
     x: Tensor, dims: list[int], scale_dtype: torch.dtype = torch.float32, out_dtype: torch.dtype = torch.int8
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return `(q, scale, offset)`, from the least and largest values along `dims` (`[]` means all)."""
+    check_dtype("dynamic_quantize_asymmetric", "scale_dtype", scale_dtype)
+    check_dtype("dynamic_quantize_asymmetric", "out_dtype", out_dtype)
     return torch.ops.quantops.dynamic_quantize_asymmetric(x, dims, scale_dtype, out_dtype)
 
 
@@ -41,4 +49,5 @@ def dynamic_quantize_mxfp4(
     more accurate, and what matrix kernels and tensor_cast's newest version use. `scale_dtype=torch.uint8`
     gives the same bytes in a type that torch 2.11 can export and compile.
     """
+    check_dtype("dynamic_quantize_mxfp4", "scale_dtype", scale_dtype)
     return torch.ops.quantops.dynamic_quantize_mxfp4(x, group_size, per_row, scale_dtype)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from quantops._checks import check_dtype
+
 
 def fp4_quantize(
     input: Tensor,
@@ -13,6 +15,22 @@ def fp4_quantize(
 ) -> tuple[Tensor, Tensor]:
     """Return FP4 codes and flat uint8 scales: NVFP4 for `sfVecSize` 16, MXFP4 for 32 with `sfUseUE8M0`."""
     return torch.ops.quantops.fp4_quantize(input, globalScale, sfVecSize, sfUseUE8M0, isSfSwizzledLayout)
+
+
+def fp4_dequantize(
+    q: Tensor,
+    scale: Tensor,
+    globalScale: Tensor | None,
+    sfVecSize: int,
+    sfUseUE8M0: bool = False,
+    isSfSwizzledLayout: bool = True,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """Decode the results of `fp4_quantize`, given the arguments that it was given."""
+    check_dtype("fp4_dequantize", "out_dtype", out_dtype)
+    return torch.ops.quantops.fp4_dequantize(
+        q, scale, globalScale, sfVecSize, sfUseUE8M0, isSfSwizzledLayout, out_dtype
+    )
 
 
 def calculate_nvfp4_global_scale(input: Tensor, tokensPerBatch: Tensor | None = None) -> Tensor:

@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests.support.asserts import assert_same_bytes
 from tests.support.calls import MUTATING
-from tests.support.catalog import SAMPLES
+from tests.support.catalog import SAMPLES, WIDTH
 from tests.support.convert import as_bits
 
 OPERATORS, ALIASES = "torch.ops.quantops", "quantops"
@@ -95,8 +95,8 @@ class Program:
         returned = "t[0]" if self.out else ", ".join(results.values())
         return _import_source(_SOURCE.format(body="\n        ".join(statements), results=returned)).Model()
 
-    def inputs(self, device, rows, seed=0, dtype=torch.bfloat16):
-        calls = (self._arguments(sample, device, dtype, rows, seed=seed) for sample in self._samples)
+    def inputs(self, device, rows, seed=0, dtype=torch.bfloat16, width=WIDTH):
+        calls = (self._arguments(sample, device, dtype, rows, width, seed) for sample in self._samples)
         return [value for arguments in calls for value in arguments.values() if torch.is_tensor(value)]
 
     def varying_dims(self):
@@ -115,17 +115,17 @@ class Program:
         places = self._listing[1]
         return dict(zip(places, [inputs[i] for i in places.values()] if self.out else returned, strict=True))
 
-    def assert_matches_eager(self, results, device, rows, seed=0):
+    def assert_matches_eager(self, results, device, rows, seed=0, width=WIDTH):
         __tracebackhide__ = True
-        inputs = self.inputs(device, rows, seed)
+        inputs = self.inputs(device, rows, seed, width=width)
         for label, expected in self.results(inputs, self.model()(inputs)).items():
-            assert_same_bytes(results[label], expected, f"{label} at {rows} rows")
+            assert_same_bytes(results[label], expected, f"{label} at {rows} rows of {width}")
 
-    def check(self, function, device, rows, seed=0):
+    def check(self, function, device, rows, seed=0, width=WIDTH):
         """Runs a transformed copy of the model, and compares its bytes with eager's."""
         __tracebackhide__ = True
-        inputs = self.inputs(device, rows, seed)
-        self.assert_matches_eager(self.results(inputs, function(inputs)), device, rows, seed)
+        inputs = self.inputs(device, rows, seed, width=width)
+        self.assert_matches_eager(self.results(inputs, function(inputs)), device, rows, seed, width)
 
 
 class CountingCompiler:

@@ -8,6 +8,10 @@ import torch
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import quantops
+from tests.support.asserts import assert_same_bytes
+from tests.support.data import noise
+
 from .programs import TILED, UNTILED, each_form, without_e8m0
 from .sglang_model import SGLangModel, check_sglang_model, sglang_inputs
 
@@ -68,3 +72,17 @@ def test_export_sglang_functions(device, strict):
     )
     check_sglang_model(exported.module(), device, rows=9)
     check_sglang_model(exported.run_decompositions().module(), device, rows=9)
+
+
+class FlatScales(torch.nn.Module):
+    def forward(self, x):
+        q, scale = quantops.fp4_quantize(x, None, 32, True, False)
+        return quantops.dequantize_groups(q, scale, "mxfp4")
+
+
+def test_an_ambiguous_scale_puts_no_condition_on_the_rows(device):
+    example, x = (noise((rows, 128), torch.bfloat16, device) for rows in (128, 5))
+    module = torch.export.export(FlatScales(), (example,), dynamic_shapes=[{0: Dim("rows")}]).module()
+    assert_same_bytes(module(x), FlatScales()(x))
+    with pytest.warns(UserWarning, match="layout"):
+        module(example)

@@ -76,6 +76,20 @@ def test_nvfp4_recipe_round_trips(device, layout):
         assert relative_error(decoded, x) < 0.11
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("swizzled", [False, True], ids=["linear", "swizzled"])
+@pytest.mark.parametrize("is_mx", [False, True], ids=["nvfp4", "mxfp4"])
+def test_fp4_dequantize_inverts_fp4_quantize(device, is_mx, swizzled):
+    for shape in ((256, 4096), (1, 64), (2, 65, 96)):
+        x = data.noise(shape, torch.bfloat16, device)
+        format = quantops.calculate_nvfp4_global_scale(x).amin(), 32 if is_mx else 16, is_mx, swizzled
+        q, scale = quantops.fp4_quantize(x, *format)
+        (decoded,) = check("fp4_dequantize", q, scale, *format)
+        assert relative_error(decoded, x) < 0.2
+        viewed = q.view(torch.float4_e2m1fn_x2), scale.view(E8M0 if is_mx else E4M3)
+        assert_same_bytes(quantops.fp4_dequantize(*viewed, *format), decoded)
+
+
 @each_dtype
 def test_global_scale_of_every_magnitude(device, dtype):
     values = (

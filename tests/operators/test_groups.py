@@ -1,9 +1,12 @@
 """`quantize_groups` and `dequantize_groups`."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
 
+import quantops
 from tests.oracle import scales
 from tests.oracle.groups import FORMATS
 from tests.support import data, stress
@@ -164,6 +167,38 @@ def test_dequantize_takes_other_dtypes_of_the_same_bytes(device, format):
                 assert_same_bytes(
                     *check("dequantize_groups", codes, shaped.view(scale_dtype), format), expected
                 )
+
+
+@pytest.mark.parametrize("format", ["mxfp8", *FP4_FORMATS])
+def test_a_flat_scale_that_fits_two_layouts_warns(device, format):
+    q, scale = quantops.quantize_groups(data.noise((2, 128, 128), torch.bfloat16, device), format)
+    expected = quantops.dequantize_groups(q, scale, format)
+    for function in (quantops.dequantize_groups, torch.ops.quantops.dequantize_groups):
+        with pytest.warns(UserWarning, match="layout") as caught:
+            assert_same_bytes(function(q, scale.view(-1), format), expected)
+        assert [warning.filename for warning in caught] == [__file__]
+    output = torch.zeros_like(expected)
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match="layout"):
+        warnings.simplefilter("error")
+        torch.ops.quantops.dequantize_groups.out(q, scale.view(-1), format, output=output)
+    assert not output.any()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("format", "shape", "flat", "layout"),
+    [
+        ("nvfp4", (128, 64), True, "row"),
+        ("nvfp4", (128, 64), False, None),
+        ("nvfp4", (127, 64), True, None),
+        ("nvfp4", (128, 48), True, None),
+        ("nvfp4", (0, 64), True, None),
+        ("fp8", (128, 512), True, None),
+    ],
+)
+def test_a_scale_with_one_reading_does_not_warn(device, format, shape, flat, layout):
+    q, scale = quantops.quantize_groups(data.noise(shape, torch.bfloat16, device), format)
+    check("dequantize_groups", q, scale.view(-1) if flat else scale, format, layout=layout)
 
 
 @pytest.mark.parametrize("sample", samples_of("per_token_group_quant_8bit"), ids=str)

@@ -10,6 +10,7 @@ from .bounds import Bounded
 from .drop_ins import (
     calculate_nvfp4_global_scale,
     dynamic_quantize_mxfp4,
+    fp4_dequantize,
     fp4_quantize,
     per_token_group_quant_8bit,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "dynamic_quantize_asymmetric",
     "dynamic_quantize_mxfp4",
     "dynamic_quantize_symmetric",
+    "fp4_dequantize",
     "fp4_quantize",
     "gelu_and_mul",
     "gelu_tanh_and_mul",

@@ -5,8 +5,8 @@ import numpy as np
 
 from . import layouts, scales
 from .elements import E2M1, E4M3, element_of, pack_nibbles
-from .floats import F32, FLT_MAX, NAN, clamp, ieee, largest_magnitude, widen
-from .groups import encode_groups, group_amax, per_row_global_scale, quantize_groups
+from .floats import BF16, F32, FLT_MAX, NAN, clamp, ieee, largest_magnitude, widen
+from .groups import dequantize_groups, encode_groups, group_amax, per_row_global_scale, quantize_groups
 
 
 @ieee
@@ -34,6 +34,13 @@ def fp4_quantize(input, globalScale, sfVecSize, sfUseUE8M0=False, isSfSwizzledLa
             x = x * (F32(6) / per_row_global_scale(globalScale, x.shape[:-1]))
         q, scale = quantize_groups(x, "nvfp4", sfVecSize, layout, None, globalScale)
     return q, scale.view(np.uint8).reshape(-1)
+
+
+def fp4_dequantize(
+    q, scale, globalScale, sfVecSize, sfUseUE8M0=False, isSfSwizzledLayout=True, out_dtype=BF16
+):
+    format, layout = "mxfp4" if sfUseUE8M0 else "nvfp4", "swizzled" if isSfSwizzledLayout else "row"
+    return dequantize_groups(q, scale, format, sfVecSize, layout, globalScale, out_dtype)
 
 
 @ieee

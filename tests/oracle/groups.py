@@ -80,13 +80,13 @@ def quantize_groups(x, format, group_size=None, layout="row", scale_rule=None, g
 
 
 @ieee
-def dequantize_groups(q, scale, format, group_size=None, layout="row", global_scale=None, out_dtype=BF16):
+def dequantize_groups(q, scale, format, group_size=None, layout=None, global_scale=None, out_dtype=BF16):
     spec = FORMATS[format]
     element = E5M2 if q.dtype == E5M2.dtype else spec.element
     group_size = group_size or spec.group_size
     values = element.decode(unpack_nibbles(q) if element is E2M1 else q)
     *leading, width = values.shape
-    stored = layouts.gather(scale, layout, leading, group_count(width, group_size))
+    stored = layouts.gather(scale, layout or "row", leading, group_count(width, group_size))
     if format == "nvfp4":
         scale = scales.decode_nvfp4_scale(stored, per_row_global_scale(global_scale, leading))
     else:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import quantops
 from tests.oracle.groups import FORMATS
 from tests.support import data
 from tests.support.asserts import assert_same_results
@@ -102,6 +103,16 @@ def test_numbers_out_of_range(device, sample):
             assert_refused(call, name, **{name: value})
 
 
+@pytest.mark.parametrize("sample", samples_taking("out_dtype", "scale_dtype"), ids=str)
+def test_python_functions_take_nothing_else_for_a_dtype(sample):
+    arguments = sample.call().arguments
+    for name in {"out_dtype", "scale_dtype"} & arguments.keys():
+        # Torch numbers uint8 0, int8 1 and float32 6.
+        for value in (torch.tensor(0), torch.tensor([1]), torch.tensor(6.0), 6, True):
+            with raises_naming(sample.operator, f"{name} to be a torch.dtype"):
+                getattr(quantops, sample.operator)(**arguments | {name: value})
+
+
 def ones(*shape, dtype=torch.bfloat16):
     return torch.ones(shape).to(dtype)
 
@@ -137,6 +148,15 @@ UNFIT = {
         ("input", {"input": ones(256)}),
         ("input", {"input": ones(6, 250)}),
         ("input", {"input": ones(6, 256, dtype=E5M2)}),
+    ],
+    "fp4_dequantize-nvfp4": [
+        ("globalScale", {"globalScale": None}),
+        ("globalScale", {"globalScale": ones(5, dtype=F32)}),
+        ("sfVecSize", {"sfVecSize": 32}),
+        ("sfVecSize", {"sfUseUE8M0": True}),
+        ("scale", {"isSfSwizzledLayout": False}),
+        ("q", {"q": ones(dtype=torch.uint8)}),
+        ("out_dtype", {"out_dtype": torch.int8}),
     ],
     "calculate_nvfp4_global_scale-plain": [
         ("input", {"input": ones(256)}),

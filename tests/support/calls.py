@@ -25,6 +25,7 @@ RESULTS = {
     "residual_gate_add": _OUTPUT,
     "diffusion_residual_gate_add": _OUTPUT,
     "fp4_quantize": _QUANTIZED,
+    "fp4_dequantize": _OUTPUT,
     "calculate_nvfp4_global_scale": _OUTPUT,
     "quantize": ("q",),
     "dequantize": _OUTPUT,

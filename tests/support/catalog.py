@@ -95,6 +95,10 @@ class Inputs:
         quantizer = call("quantize_groups", self.x(), format, group_size, layout, rule, global_scale)
         return *oracle_results(quantizer, self.device), format, group_size, layout, global_scale, self.dtype
 
+    def quantized_fp4(self, *format):
+        quantizer = call("fp4_quantize", self.x(), *format)
+        return *oracle_results(quantizer, self.device), *quantizer.args[1:], self.dtype
+
     def quantized_tiles(self, x, *tile):
         return *oracle_results(call("quantize_tiles", x, *tile), self.device), *tile, self.dtype
 
@@ -174,6 +178,12 @@ SAMPLES = (
         nvfp4_linear=lambda m: (m.x(), m.global_scale(m.rows), 16, False, False),
         mxfp4=lambda m: (m.x(), None, 32, True),
         e4m3_input=lambda m: (m.x(E4M3), m.global_scale(1), 16),
+    ),
+    *_samples(
+        "fp4_dequantize",
+        nvfp4=lambda m: m.quantized_fp4(m.global_scale(1), 16),
+        nvfp4_linear=lambda m: m.quantized_fp4(m.global_scale(m.rows), 16, False, False),
+        mxfp4=lambda m: m.quantized_fp4(None, 32, True),
     ),
     *_samples(
         "calculate_nvfp4_global_scale",

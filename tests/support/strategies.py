@@ -141,6 +141,10 @@ class _Draws:
             self.pick(True, False),
         )
 
+    def fp4_dequantize(self):
+        quantizer = call("fp4_quantize", *self.fp4_quantize())
+        return *oracle_results(quantizer, self.device), *quantizer.args[1:], self.pick(*data.FLOAT_DTYPES)
+
     def calculate_nvfp4_global_scale(self):
         shape = self.shape(2, 3)
         counts = (
