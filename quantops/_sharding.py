@@ -1,7 +1,7 @@
 """Where a call can be cut into independent calls, judged from shapes and options alone.
 
 A cut runs across one dimension of the first argument. Every other tensor is either cut at the matching
-places or needed whole.
+places or needed whole. Sizes are symbolic under torch.compile, so arithmetic on them keeps to integers.
 """
 
 import math
@@ -22,11 +22,15 @@ _GROUP_SIZES = {"fp8": 128, "int8": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
 _SWIZZLE_ROWS, _SWIZZLE_COLUMNS = 128, 4
 
 
+def _ceil_div(size: int, step: int) -> int:
+    return (size + step - 1) // step
+
+
 def shard_edges(size: int, ways: Sequence[int]) -> list[int]:
     """Where DTensor cuts `size` elements into `ways[0]` parts, each of those into `ways[1]`, and so on."""
     edges = [0, size]
     for count in ways:
-        parts = [(start, end, -(-(end - start) // count)) for start, end in pairwise(edges)]
+        parts = [(start, end, _ceil_div(end - start, count)) for start, end in pairwise(edges)]
         edges = [min(start + index * step, end) for start, end, step in parts for index in range(count)] + [
             size
         ]
@@ -38,7 +42,8 @@ class _Axis:
     """The dimension of another tensor that runs along the dimension being cut."""
 
     dim: int
-    ratio: Fraction = Fraction(1)  # its elements for each one of the first argument's
+    elements: int = 1  # it has this many elements
+    per: int = 1  # for this many of the first argument's
     block: int = 1  # it can only be cut at multiples of this
 
 
@@ -69,7 +74,7 @@ class Call:
                 fits = (
                     actual == length
                     if edge == size
-                    else actual == edge * axis.ratio and actual % axis.block == 0
+                    else actual * axis.per == edge * axis.elements and actual % axis.block == 0
                 )
                 if not fits:
                     return None
@@ -91,16 +96,21 @@ class Call:
     @property
     def _values_per_column(self) -> Fraction:
         """How many values are quantized or returned for each column of the first argument."""
-        if self.operator == "dequantize_groups":
+        if self.operator in ("dequantize_groups", "fp4_dequantize"):
             return Fraction(self._codes_per_byte)
         return Fraction(1, 2 if "_and_mul" in self.operator else 1)
+
+    @property
+    def _width(self) -> int:
+        """How many values are quantized or returned for each row."""
+        return self._x.shape[-1] * self._values_per_column.numerator // self._values_per_column.denominator
 
     @property
     def _group_size(self) -> int | None:
         """None if the scale broadcasts instead."""
         for name in ("group_size", "sfVecSize", "tile_cols"):
             if size := self.values.get(name):
-                return size if size > 0 else max(1, int(self._x.shape[-1] * self._values_per_column))
+                return size if size > 0 else max(1, self._width)
         return _GROUP_SIZES.get(self.values.get("format", ""))
 
     def _axis(self, name: str, tensor: torch.Tensor, dim: int) -> _Axis | None:
@@ -122,21 +132,24 @@ class Call:
             raise _CannotCut
         if dim < x.ndim - 1:
             return _Axis(own_dim)
-        return _Axis(own_dim, self._values_per_column / (self._codes_per_byte if name == "q" else 1))
+        return self._column_axis(own_dim, self._codes_per_byte if name == "q" else 1)
+
+    def _column_axis(self, dim: int, values_per_element: int) -> _Axis:
+        values, columns = self._values_per_column.as_integer_ratio()
+        return _Axis(dim, values, columns * values_per_element)
 
     def _scale_axis(self, name: str, scale: torch.Tensor, dim: int, group_size: int) -> _Axis | None:
         x = self._x
-        groups_per_column = self._values_per_column / group_size
-        groups = math.ceil(x.shape[-1] * groups_per_column)
+        groups = _ceil_div(self._width, group_size)
         swizzled = self.values.get("layout") == "swizzled" or self.values.get("isSfSwizzledLayout", False)
 
-        if swizzled or (scale.ndim == 1 and len(scale) != groups):
+        if swizzled or (scale.ndim == 1 and scale.shape[0] != groups):
             # A flat tensor can only be cut across the outermost rows, and a swizzled one between its tiles.
             if dim == x.ndim - 1 or math.prod(x.shape[:dim]) != 1:
                 raise _CannotCut
-            row_bytes = -(-groups // _SWIZZLE_COLUMNS) * _SWIZZLE_COLUMNS if swizzled else groups
-            ratio = Fraction(math.prod(x.shape[dim + 1 : -1]) * row_bytes)
-            return _Axis(0, ratio, max(1, _SWIZZLE_ROWS * row_bytes) if swizzled else 1)
+            row_bytes = _ceil_div(groups, _SWIZZLE_COLUMNS) * _SWIZZLE_COLUMNS if swizzled else groups
+            elements = math.prod(x.shape[dim + 1 : -1]) * row_bytes
+            return _Axis(0, elements, block=max(1, _SWIZZLE_ROWS * row_bytes) if swizzled else 1)
 
         own_dim = dim - x.ndim + scale.ndim
         if own_dim < 0:  # all rows share the scales
@@ -144,5 +157,5 @@ class Call:
                 raise _CannotCut
             return None
         if dim == x.ndim - 1:
-            return _Axis(own_dim, groups_per_column / (4 if scale.dtype == torch.int32 else 1))
-        return _Axis(own_dim, Fraction(1, self.values.get("tile_rows", 1) if dim == x.ndim - 2 else 1))
+            return self._column_axis(own_dim, group_size * (4 if scale.dtype == torch.int32 else 1))
+        return _Axis(own_dim, per=self.values.get("tile_rows", 1) if dim == x.ndim - 2 else 1)

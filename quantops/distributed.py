@@ -7,6 +7,7 @@ way. A plain tensor among the inputs counts as replicated.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -38,7 +39,10 @@ def _as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
 
 def _describe(operator: _Operator, arguments: dict[str, Any]) -> Call:
     """Runs the Meta kernel on the global shapes, so misuse raises on every rank, before any collective."""
-    with _disable_current_modes():
+    sizes = (size for value in arguments.values() if torch.is_tensor(value) for size in value.shape)
+    # A compiler must see where symbolic sizes come from. It rebuilds others by guessing, at times wrongly.
+    is_symbolic = any(isinstance(size, torch.SymInt) for size in sizes)
+    with nullcontext() if is_symbolic else _disable_current_modes():
         values = {
             name: torch.empty(value.shape, dtype=value.dtype, device="meta")
             if torch.is_tensor(value)

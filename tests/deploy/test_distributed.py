@@ -1,10 +1,12 @@
-"""Two gloo processes on loopback give the unsharded bytes."""
+"""DTensors give the unsharded bytes, with two gloo processes on loopback and with one NCCL process."""
 
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from tests.support.catalog import SAMPLES
 
@@ -20,34 +22,41 @@ def column_groups_are_independent(sample):
     )
     reduced = "dims" in arguments and arguments["dims"] != [0]
     halves = "_and_mul" in sample.operator and arguments.get("activation") != "swiglu_oai"
-    flat_scale = arguments.get("layout") == "swizzled" or sample.operator == "fp4_quantize"
+    flat_scale = arguments.get("layout") == "swizzled" or "sfVecSize" in arguments
     return not (whole_rows or reduced or halves or flat_scale)
 
 
-def run_ranks(folder):
+def run_ranks(folder, device, count):
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
-        "CUDA_VISIBLE_DEVICES": "",
     }
-    command = [sys.executable, "-m", "tests.deploy.distributed_worker", folder]
+    if device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    command = [sys.executable, "-m", "tests.deploy.distributed_worker", folder, device, str(count)]
     ranks = [
-        subprocess.Popen([*command, rank], cwd=Path(__file__).parents[2], env=environment) for rank in "01"
+        subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[2], env=environment)
+        for rank in range(count)
     ]
     try:
-        assert [rank.wait(timeout=600) for rank in ranks] == [0, 0]
+        assert [rank.wait(timeout=600) for rank in ranks] == [0] * count
     finally:
         for rank in ranks:
             rank.kill()
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in "01"]
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(count)]
 
 
-def test_every_operator_under_every_placement(tmp_path):
+@pytest.mark.parametrize(
+    ("device_type", "ranks"),
+    [pytest.param("cpu", 2, id="gloo"), pytest.param("cuda", 1, id="nccl", marks=pytest.mark.cuda)],
+)
+def test_every_operator_under_every_placement(tmp_path, device_type, ranks):
     local = [f"rows {sample}" for sample in SAMPLES if rows_are_independent(sample)]
     local += [f"columns {sample}" for sample in SAMPLES if column_groups_are_independent(sample)]
-    for outcomes in run_ranks(tmp_path):
+    for outcomes in run_ranks(tmp_path, device_type, ranks):
         errors = {name: outcome["error"] for name, outcome in outcomes.items() if "error" in outcome}
         assert not errors, f"{list(errors)} failed, the first with\n{next(iter(errors.values()))}"
         assert [name for name in local if outcomes[name]["collectives"]] == []
         # The counter does see collectives: a scale for the whole tensor needs one.
-        assert outcomes["rows dynamic_quantize_symmetric-tensor"]["collectives"] > 0
+        assert ranks == 1 or outcomes["rows dynamic_quantize_symmetric-tensor"]["collectives"] > 0
