@@ -17,14 +17,14 @@ from typing import Any
 
 import torch
 
-from benchmarks.cases import Case, all_cases
+from benchmarks.cases import CPU_SUITES, Case, all_cases
 from benchmarks.measure import Bench
 from benchmarks.peers import PEERS, installed_versions
 from benchmarks.peers.pool import jobs_for, time_peers
 from benchmarks.results import DIRECTORY, Results
 from benchmarks.summary import summarize
 
-GPU_SUITES = ("first-call", "host", "table", "mlp", "decode", "cliffs", "growth")
+GPU_SUITES = ("first-call", "host", "table", "mlp", "decode", "cliffs", "views", "growth")
 SAVE_SECONDS = 2
 CORES = len(os.sched_getaffinity(0))
 
@@ -35,8 +35,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--suites",
         nargs="+",
-        choices=(*GPU_SUITES, "cpu"),
-        help="default: all GPU suites, or cpu with no GPU",
+        choices=(*GPU_SUITES, *CPU_SUITES),
+        help="default: all GPU suites, or the CPU suites with no GPU",
     )
     add("--match", default="", metavar="REGEX", help="only the cases whose name matches, in any letter case")
     add("--rows", nargs="+", type=int, help="only the cases with these numbers of rows")
@@ -52,7 +52,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tuple[str, list[Case]]:
     """The device, and the cases to run on it."""
-    suites = set(options.suites or (GPU_SUITES if torch.cuda.is_available() else ["cpu"]))
+    suites = set(options.suites or (GPU_SUITES if torch.cuda.is_available() else CPU_SUITES))
+    on_cpu = suites <= set(CPU_SUITES)
     try:
         pattern = re.compile(options.match, re.IGNORECASE)
     except re.error as error:
@@ -64,13 +65,13 @@ def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tup
     ]
     if not cases:
         parser.error("no case fits --suites, --match and --rows")
-    if "cpu" in suites and len(suites) > 1:
-        parser.error("the cpu suite has a results file of its own, so run it on its own")
-    if "cpu" not in suites and not torch.cuda.is_available() and not options.list:
+    if not on_cpu and suites & set(CPU_SUITES):
+        parser.error("the CPU suites have a results file of their own, so run them apart from the others")
+    if not on_cpu and not torch.cuda.is_available() and not options.list:
         parser.error("these suites need a GPU, and torch finds none")
     if options.workers < 1:
         parser.error("--workers must be at least 1")
-    return "cpu" if "cpu" in suites else "cuda", cases
+    return "cpu" if on_cpu else "cuda", cases
 
 
 def _device_name(device: str) -> str:
@@ -122,7 +123,7 @@ def main() -> int:
     options = parser.parse_args()
     device, cases = _choose(parser, options)
     if options.list:
-        print("\n".join(f"{case.suite}: {case.name} [{case.rows}x{case.work.width}]" for case in cases))
+        print("\n".join(f"{case.suite}: {case.name} [{case.rows}x{case.workload.width}]" for case in cases))
         return 0
     output = options.output or _default_output(device)
     if output.exists() and not options.update:

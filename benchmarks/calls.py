@@ -1,4 +1,4 @@
-"""Turns a work and its arguments into a call of quantops."""
+"""Turns a workload and its arguments into a call of quantops."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from benchmarks.timing import Call
-from benchmarks.works import MLP_OPERATOR, Arguments, Work, ops
+from benchmarks.workloads import MLP_OPERATOR, Arguments, Workload, ops
 from examples import fp8_mlp
 
 Tensors = tuple[torch.Tensor, ...]
@@ -26,17 +26,23 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
-def plain_call(work: Work, arguments: Arguments) -> Call:
-    function = fp8_mlp.fp8_mlp if work.operator == MLP_OPERATOR else getattr(ops, work.operator).default
+def plain_call(workload: Workload, arguments: Arguments) -> Call:
+    function = (
+        fp8_mlp.fp8_mlp if workload.operator == MLP_OPERATOR else getattr(ops, workload.operator).default
+    )
     return functools.partial(function, *arguments)
 
 
-def out_call(work: Work, arguments: Arguments) -> tuple[Call, Tensors]:
+def out_call(workload: Workload, arguments: Arguments) -> tuple[Call, Tensors]:
     """A call that writes into buffers, and those buffers."""
-    if work.operator == BUFFERS_ONLY:
-        return plain_call(work, arguments), arguments[1:3]
-    buffers = tuple(tensors_in(plain_call(work, arguments)()))
-    overload = getattr(ops, work.operator).out
+    if workload.operator == BUFFERS_ONLY:
+        return plain_call(workload, arguments), arguments[1:3]
+    buffers = (
+        workload.buffers(arguments)
+        if workload.buffers
+        else tuple(tensors_in(plain_call(workload, arguments)()))
+    )
+    overload = getattr(ops, workload.operator).out
     names = [argument.name for argument in overload._schema.arguments if argument.kwarg_only]
     return functools.partial(overload, *arguments, **dict(zip(names, buffers, strict=True))), buffers
 
@@ -50,26 +56,28 @@ def with_new_buffers(function: Callable[..., object], x: torch.Tensor, *others: 
     return buffers
 
 
-def timed_call(work: Work, arguments: Arguments) -> Call:
-    if work.operator == BUFFERS_ONLY:
+def timed_call(workload: Workload, arguments: Arguments) -> Call:
+    if workload.operator == BUFFERS_ONLY:
         return functools.partial(with_new_buffers, getattr(ops, BUFFERS_ONLY).default, *arguments)
-    return plain_call(work, arguments) if work.live is None else out_call(work, arguments)[0]
+    return out_call(workload, arguments)[0] if workload.writes_to_buffers else plain_call(workload, arguments)
 
 
-def results_of(work: Work, arguments: Arguments) -> Tensors:
+def results_of(workload: Workload, arguments: Arguments) -> Tensors:
     """Runs the same overload as `timed_call`."""
-    if work.live is None and work.operator != BUFFERS_ONLY:
-        return tuple(tensors_in(plain_call(work, arguments)()))
-    call, buffers = out_call(work, arguments)
-    for buffer in buffers:
+    if not workload.writes_to_buffers and workload.operator != BUFFERS_ONLY:
+        return tuple(tensors_in(plain_call(workload, arguments)()))
+    call, buffers = out_call(workload, arguments)
+    for buffer in () if workload.buffers else buffers:
         buffer.zero_()
     call()
     return buffers
 
 
-def live_bytes(work: Work, tensors: Tensors) -> int:
-    return round(sum(tensor.nbytes for tensor in tensors) * (work.live or 1))
+def live_bytes(workload: Workload, tensors: Tensors) -> int:
+    return round(sum(tensor.nbytes for tensor in tensors) * (workload.live or 1))
 
 
-def read_bytes(work: Work, arguments: Arguments) -> int:
-    return live_bytes(work, arguments[:1] if work.operator == BUFFERS_ONLY else tuple(tensors_in(arguments)))
+def read_bytes(workload: Workload, arguments: Arguments) -> int:
+    return live_bytes(
+        workload, arguments[:1] if workload.operator == BUFFERS_ONLY else tuple(tensors_in(arguments))
+    )

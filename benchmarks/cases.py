@@ -1,4 +1,4 @@
-"""The suites: which work runs on which input."""
+"""The suites: which workload runs on which input."""
 
 from __future__ import annotations
 
@@ -8,19 +8,21 @@ from typing import Any
 
 import torch
 
-from benchmarks import works
+from benchmarks import workloads
 from benchmarks.targets import NONE_SKIPPED, SKIPPED
-from benchmarks.works import TABLE, Arguments, Work
+from benchmarks.views import SMALL_LAST_DIMENSIONS, VIEWS
+from benchmarks.workloads import TABLE, Arguments, Workload
 
 LARGE_ROWS = 16384
+CPU_SUITES = ("cpu", "cpu-views")
 
 
 @dataclass(frozen=True)
 class Case:
     suite: str
-    work: Work
+    workload: Workload
     rows: int
-    # What sets this case apart from the work's usual input.
+    # What sets this case apart from the workload's ordinary input.
     variant: str = ""
     dtype: torch.dtype = torch.bfloat16
     # The input is a column slice of rows this wide.
@@ -30,23 +32,26 @@ class Case:
     # Targets for floor / time and for best peer / time.
     floor_target: float | None = None
     peer_target: float | None = None
+    target_us: float | None = None
 
     @property
     def name(self) -> str:
-        return f"{self.work.name}, {self.variant}" if self.variant else self.work.name
+        return f"{self.workload.name}, {self.variant}" if self.variant else self.workload.name
 
     def arguments(self, device: str) -> Arguments:
         def new() -> torch.Tensor:
-            stride = self.row_stride or self.work.width
+            stride = self.row_stride or self.workload.width
             # Drawn in float32: some torch versions give many exact zeros in 16 bits.
             flat = torch.randn(self.offset + self.rows * stride, device=device).to(self.dtype)
-            return flat[self.offset :].view(self.rows, stride)[:, : self.work.width]
+            return flat[self.offset :].view(self.rows, stride)[:, : self.workload.width]
 
-        return self.work.arguments(new)
+        return self.workload.arguments(new)
 
 
-def _cliff(work: Work, variant: str = "", width: int | None = None, **fields: Any) -> Case:
-    case = Case("cliffs", replace(work, width=width or work.width), LARGE_ROWS, variant, floor_target=0.85)
+def _cliff(workload: Workload, variant: str = "", width: int | None = None, **fields: Any) -> Case:
+    case = Case(
+        "cliffs", replace(workload, width=width or workload.width), LARGE_ROWS, variant, floor_target=0.85
+    )
     return replace(case, **fields)
 
 
@@ -62,11 +67,11 @@ def _format_cliffs() -> Iterator[Case]:
     for name, its_layouts in layouts.items():
         for layout in its_layouts:
             rule = "ceil" if layout == "packed_tma" else None
-            yield _cliff(works.groups(name, (name, None, layout, rule)), layout)
+            yield _cliff(workloads.groups(name, (name, None, layout, rule)), layout)
     for name, rule in (("mxfp8", "floor"), ("mxfp4", "even")):
-        yield _cliff(works.groups(name, (name, None, "row", rule)), f"rule {rule}")
+        yield _cliff(workloads.groups(name, (name, None, "row", rule)), f"rule {rule}")
     for size in (16, 32, 64, 256):
-        yield _cliff(works.groups("fp8", ("fp8", size, "row", None)), f"groups of {size}")
+        yield _cliff(workloads.groups("fp8", ("fp8", size, "row", None)), f"groups of {size}")
 
 
 def _shape_cliffs() -> Iterator[Case]:
@@ -80,8 +85,8 @@ def _shape_cliffs() -> Iterator[Case]:
     for name in ("group FP8, column_tma", "NVFP4", "MXFP8", "per-column INT8", "tiles", "silu_and_mul"):
         yield _cliff(TABLE[name], "4097 rows", rows=4097)
     for variant, dtype in (("strided gate", None), ("float32 gate", torch.float32)):
-        work = replace(TABLE["residual_gate_add"], arguments=works.gated_residual(2, dtype))
-        yield _cliff(work, variant, 3072)
+        workload = replace(TABLE["residual_gate_add"], arguments=workloads.gated_residual(2, dtype))
+        yield _cliff(workload, variant, 3072)
 
 
 def _storage_cliffs() -> Iterator[Case]:
@@ -95,32 +100,41 @@ def _storage_cliffs() -> Iterator[Case]:
 
 
 def _producer_cliffs() -> Iterator[Case]:
-    relu2 = works.on_input("relu2", "act", "relu2")
-    swiglu = works.on_input("swiglu_oai", "act_and_mul", "swiglu_oai", width=5760)
-    for producer in (relu2, swiglu, works.RMS_NORM):
-        yield _cliff(works.quantized(producer, f"{producer.name} + group FP8", works.GROUP_FP8))
+    relu2 = workloads.on_input("relu2", "act", "relu2")
+    swiglu = workloads.on_input("swiglu_oai", "act_and_mul", "swiglu_oai", width=5760)
+    for producer in (relu2, swiglu, workloads.RMS_NORM):
+        yield _cliff(workloads.quantized(producer, f"{producer.name} + group FP8", workloads.GROUP_FP8))
     # Each case that skips rows is judged against its twin, which skips none.
     for variant, live, target in ((NONE_SKIPPED, 1.0, 0.85), (SKIPPED, 0.125, None)):
-        skipping = (works.skipping_by_id(1, live), works.skipping_by_id(128, live))
-        for work in (*skipping, works.skipping_by_count(32, live)):
-            yield _cliff(work, variant, floor_target=target)
+        skipping = (workloads.skipping_by_id(1, live), workloads.skipping_by_id(128, live))
+        for workload in (*skipping, workloads.skipping_by_count(32, live)):
+            yield _cliff(workload, variant, floor_target=target)
 
 
 def all_cases() -> list[Case]:
     """Every case, in running order. `first-call` leads, since it needs a process that has run no operator."""
     table = TABLE.values()
-    one_for_each_operator = {work.operator: work for work in reversed(table)}
+    one_for_each_operator = {workload.operator: workload for workload in reversed(table)}
     return [
-        *(Case("first-call", work, 128) for work in table),
-        *(Case("host", work, 1) for work in table if one_for_each_operator[work.operator] is work),
-        *(Case("table", work, LARGE_ROWS, floor_target=0.95, peer_target=work.lead) for work in table),
-        *(Case("table", work, 2048, floor_target=0.90) for work in table),
-        *(Case("mlp", works.MLP, rows) for rows in (16, 256, 8192)),
-        *(Case("decode", work, rows) for rows in (128, 1, 16, 256) for work in table),
+        *(Case("first-call", workload, 128) for workload in table),
+        *(
+            Case("host", workload, 1)
+            for workload in table
+            if one_for_each_operator[workload.operator] is workload
+        ),
+        *(
+            Case("table", workload, LARGE_ROWS, floor_target=0.95, peer_target=workload.lead)
+            for workload in table
+        ),
+        *(Case("table", workload, 2048, floor_target=0.90) for workload in table),
+        *(Case("mlp", workloads.MLP, rows) for rows in (16, 256, 8192)),
+        *(Case("decode", workload, rows) for rows in (128, 1, 16, 256) for workload in table),
         *_format_cliffs(),
         *_shape_cliffs(),
         *_storage_cliffs(),
         *_producer_cliffs(),
-        *(Case("growth", work, rows) for work in table for rows in (2048, 20480)),
-        *(Case("cpu", work, 2048, peer_target=work.cpu_lead) for work in table),
+        *(Case("views", view.workload, view.rows, target_us=view.target_us) for view in VIEWS),
+        *(Case("growth", workload, rows) for workload in table for rows in (2048, 20480)),
+        *(Case("cpu", workload, 2048, peer_target=workload.cpu_lead) for workload in table),
+        *(Case("cpu-views", view.workload, view.rows) for view in (*SMALL_LAST_DIMENSIONS, *VIEWS)),
     ]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmarks.calls import Tensors
-from benchmarks.works import MLP_OPERATOR, Arguments, Work
+from benchmarks.cases import Case
+from benchmarks.workloads import MLP_OPERATOR, Arguments, Workload
 from examples import fp8_mlp
 from tests.oracle import layouts
 from tests.support.asserts import assert_same_bytes, assert_same_results
@@ -16,15 +19,22 @@ from tests.support.calls import call
 from tests.support.convert import as_bits, to_numpy, to_torch
 
 
-def check(work: Work, arguments: Arguments, results: Tensors) -> None:
+def check(workload: Workload, arguments: Arguments, results: Tensors) -> None:
     """Raises AssertionError if the results are wrong."""
-    if work.operator == MLP_OPERATOR:
+    if workload.operator == MLP_OPERATOR:
         _check_mlp(arguments, results)
-    elif work.reads > 1:
-        _check_shared_scales(work, arguments, results)
+    elif workload.reads > 1:
+        _check_shared_scales(workload, arguments, results)
     else:
-        sample = _Sample(call(work.operator, *arguments))
+        sample = _Sample(call(workload.operator, *arguments))
         sample.call.verify(tuple(map(sample.cut, results)))
+
+
+def checker(case: Case, arguments: Arguments) -> Callable[[Tensors], None]:
+    """Made before the call, which may work in place. A view is checked whole, and not by rows."""
+    if "views" not in case.suite:
+        return functools.partial(check, case.workload, arguments)
+    return call(case.workload.operator, *arguments).map_tensors(torch.clone).verify
 
 
 def _some_rows(rows: int) -> list[int]:
@@ -72,12 +82,12 @@ class _Sample:
         return to_torch(layouts.lay_out(to_numpy(picked.view(scale.dtype)), "swizzled"), scale.device)
 
 
-def _check_shared_scales(work: Work, arguments: Arguments, results: Tensors) -> None:
+def _check_shared_scales(workload: Workload, arguments: Arguments, results: Tensors) -> None:
     x, *options = arguments
     rows = _some_rows(len(x))
     # One more row, holding each column's largest magnitude, gives the sample the whole input's scales.
     sample = torch.cat([x[rows], x.abs().amax(0, keepdim=True)])
-    q, *scales = call(work.operator, sample, *options).expected
+    q, *scales = call(workload.operator, sample, *options).expected
     assert_same_bytes(_select(results[0], rows), q[:-1], "q")
     assert_same_results(results[1:], scales, "scales")
 

@@ -13,17 +13,17 @@ from benchmarks.cases import Case
 from benchmarks.floor import Floor
 from benchmarks.results import EARLY, FLOOR, OURS, OUT_FORM, RELU, Record, describe_error
 from benchmarks.timing import Call, Timer, make_timer, wall_seconds
-from benchmarks.works import Arguments
+from benchmarks.workloads import Arguments
 from quantops import _info
 
 HOST_ROUNDS, HOST_CALLS = 3, 1000
-SUITES_WITH_FLOOR = ("table", "decode", "cliffs")
+SUITES_WITH_FLOOR = ("table", "decode", "cliffs", "views")
 SUITES_TIMED_BOTH_WAYS = ("decode", "mlp")
 
 
 def time_rotating(timer: Timer, case: Case, first: Arguments, bind: Callable[[Arguments], Call]) -> float:
     """Times `bind(arguments)` over `first` and as many more sets of arguments as the timer wants."""
-    count = timer.sets(case.rows, calls.read_bytes(case.work, first))
+    count = timer.sets(case.rows, calls.read_bytes(case.workload, first))
     sets = [first, *(case.arguments(first[0].device.type) for _ in range(count - 1))]
     return timer.time([bind(arguments) for arguments in sets], case.rows)
 
@@ -39,12 +39,20 @@ class Bench:
 
     def measure(self, case: Case) -> Record:
         """A failure goes into the record, so that the other cases still run."""
-        work = case.work
-        record = Record(case.suite, case.name, case.rows, work.width, case.floor_target, case.peer_target)
+        workload = case.workload
+        record = Record(
+            case.suite,
+            case.name,
+            case.rows,
+            workload.width,
+            case.floor_target,
+            case.peer_target,
+            case.target_us,
+        )
         try:
             arguments = case.arguments(self.device)
             if case.suite == "first-call":
-                record.us[OURS] = wall_seconds(calls.plain_call(work, arguments), self.device) * 1e6
+                record.us[OURS] = wall_seconds(calls.plain_call(workload, arguments), self.device) * 1e6
             elif case.suite == "host":
                 record.us.update(self._host_times(case, arguments))
             else:
@@ -54,10 +62,11 @@ class Bench:
         return record
 
     def _check_and_time(self, case: Case, arguments: Arguments, record: Record) -> None:
-        work = case.work
-        results = calls.results_of(work, arguments)
+        workload = case.workload
+        check = checks.checker(case, arguments)
+        results = calls.results_of(workload, arguments)
         try:
-            checks.check(work, arguments, results)
+            check(results)
             record.check = "ok"
         except Exception as error:  # noqa: BLE001
             record.check = describe_error(error)
@@ -65,20 +74,20 @@ class Bench:
         for who in (EARLY, OURS) if case.suite in SUITES_TIMED_BOTH_WAYS else (OURS,):
             _info.set_early_launch(who == EARLY)
             record.us[who] = time_rotating(
-                self.timer, case, arguments, functools.partial(calls.timed_call, work)
+                self.timer, case, arguments, functools.partial(calls.timed_call, workload)
             )
         if self.device == "cuda" and case.suite == "growth":
-            record.extra_bytes = _scratch_bytes(calls.plain_call(work, arguments))
+            record.extra_bytes = _scratch_bytes(calls.plain_call(workload, arguments))
         if self.device == "cuda" and case.suite in SUITES_WITH_FLOOR:
-            sizes = calls.read_bytes(work, arguments), calls.live_bytes(work, results)
-            record.us[FLOOR] = self.floor.time(self.timer, case.rows, *sizes, work.reads)
+            sizes = calls.read_bytes(workload, arguments), calls.live_bytes(workload, results)
+            record.us[FLOOR] = self.floor.time(self.timer, case.rows, *sizes, workload.reads)
 
     def _host_times(self, case: Case, arguments: Arguments) -> dict[str, float]:
-        small = torch.randn(case.rows, case.work.width, dtype=case.dtype, device=self.device)
+        small = torch.randn(case.rows, case.workload.width, dtype=case.dtype, device=self.device)
         forms: dict[str, Call] = {RELU: functools.partial(torch.relu, small)}
-        forms[OUT_FORM] = calls.out_call(case.work, arguments)[0]
-        if case.work.operator != calls.BUFFERS_ONLY:
-            forms[OURS] = calls.plain_call(case.work, arguments)
+        forms[OUT_FORM] = calls.out_call(case.workload, arguments)[0]
+        if case.workload.operator != calls.BUFFERS_ONLY:
+            forms[OURS] = calls.plain_call(case.workload, arguments)
         # The forms take turns, so that a slow moment on the host touches them alike.
         rounds = [
             {form: wall_seconds(call, self.device, HOST_CALLS) for form, call in forms.items()}

@@ -19,7 +19,7 @@ def main() -> None:
     for case in all_cases():
         record = results.records.get((case.suite, case.name, case.rows))
         if case.suite in SUITES_WITH_FLOOR and record and missed(record, results):
-            call = calls.timed_call(case.work, case.arguments("cuda"))
+            call = calls.timed_call(case.workload, case.arguments("cuda"))
             with torch.cuda.profiler.profile(), torch.cuda.nvtx.range(record.label):
                 call()
                 torch.cuda.synchronize()

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from benchmarks import chart, counters, targets
-from benchmarks.results import DIRECTORY, EARLY, FLOOR, LEVEL, OURS, OUT_FORM, RELU, Record, Results
+from benchmarks.results import DIRECTORY, EARLY, FLOOR, OURS, OUT_FORM, RELU, TIE, Record, Results
 from benchmarks.summary import figure
 
 CHART = "performance.svg"
@@ -49,7 +49,7 @@ def _versions(versions: dict[str, str]) -> str:
 def _targets(gpu: Results, cpu: Results) -> str:
     rows, misses = [], []
     for number, target in enumerate(targets.TARGETS, 1):
-        judged = target.judge(cpu if target.suite == "cpu" else gpu)
+        judged = target.judge(cpu if target.suite.startswith("cpu") else gpu)
         rows.append((number, target.text, targets.verdict(judged)))
         misses += [(number, label, finding.text) for label, finding in judged if finding.met is False]
     text = _table(("", "Target", "Result"), rows)
@@ -73,24 +73,24 @@ def _counters(launches: list[counters.Launch]) -> str:
 
 
 def _standing(gpu: Results, cpu: Results) -> str:
-    """Where the best peer is ahead or level, by name, and a count of the rest."""
+    """Where the best peer is ahead or tied, by name, and a count of the rest."""
     groups = [(f"{rows} rows", _at(gpu, "table", rows)) for rows in (16384, 2048)]
     groups += [(f"{rows} row{'s' * (rows > 1)}", _at(gpu, "decode", rows)) for rows in (256, 128, 16, 1)]
     table = []
     for title, records in (*groups, ("MLP block", gpu.suite("mlp")), ("CPU", cpu.suite("cpu"))):
         leads = [(record, lead) for record in records if (lead := record.ratio(record.best_peer))]
         names = {r.key: f"{r.rows} tokens" if r.suite == "mlp" else r.name for r in records}
-        behind = [f"{names[r.key]} ({r.best_peer}, {1 / lead:.2f}x)" for r, lead in leads if lead < LEVEL]
-        level = [names[r.key] for r, lead in leads if LEVEL <= lead <= 1 / LEVEL]
-        ahead = f"{len(leads) - len(behind) - len(level)} of {len(leads)}"
+        behind = [f"{names[r.key]} ({r.best_peer}, {1 / lead:.2f}x)" for r, lead in leads if lead < TIE]
+        tied = [names[r.key] for r, lead in leads if TIE <= lead <= 1 / TIE]
+        ahead = f"{len(leads) - len(behind) - len(tied)} of {len(leads)}"
         if leads:
-            table.append((title, "; ".join(behind) or "none", "; ".join(level) or "none", ahead))
-    return _table(("Input", "A peer is ahead", "A peer is level", "quantops is ahead"), table)
+            table.append((title, "; ".join(behind) or "none", "; ".join(tied) or "none", ahead))
+    return _table(("Input", "A peer is ahead", "A tie", "quantops is ahead"), table)
 
 
 def _large(records: list[Record]) -> str:
     peers = sorted({peer for record in records for peer in record.peers}, key=str.lower)
-    header = ("Work", "Width", "quantops", "Floor", *peers, "Floor / time", "Best peer / time")
+    header = ("Workload", "Width", "quantops", "Floor", *peers, "Floor / time", "Best peer / time")
     return _table(
         header,
         (
@@ -117,7 +117,7 @@ def _decode(gpu: Results) -> str:
         for title, ours in (("by default", OURS), ("with early launch", EARLY)):
             means = (figure(targets.mean_lead(_at(gpu, "decode", n), ours)) for n in sizes)
             rows.append((f"Best peer / time {title}, geometric mean", *means))
-    return _table(("Work", *(f"{n} row{'s' * (n > 1)}" for n in sizes)), rows)
+    return _table(("Workload", *(f"{n} row{'s' * (n > 1)}" for n in sizes)), rows)
 
 
 def _cliffs(gpu: Results) -> str:
@@ -128,6 +128,23 @@ def _cliffs(gpu: Results) -> str:
     return _table(("Case", "Input", "quantops", "Floor", "Floor / time"), rows)
 
 
+def _views(gpu: Results, cpu: Results) -> str:
+    on_cpu = {(r.name, r.rows): r for r in cpu.suite("cpu-views")}
+    rows = [
+        (
+            r.name,
+            r.rows,
+            _time(r),
+            _time(r, FLOOR),
+            figure(r.ratio(FLOOR)),
+            _time(on_cpu.pop((r.name, r.rows), None), unit=1e3),
+        )
+        for r in gpu.suite("views")
+    ]
+    rows += [(r.name, r.rows, "-", "-", "-", _time(r, unit=1e3)) for r in on_cpu.values()]
+    return _table(("Workload", "Rows", "quantops", "Floor", "Floor / time", "On CPU, ms"), rows)
+
+
 def _mlp(gpu: Results) -> str:
     columns = (OURS, EARLY, "torch.compile", "bfloat16")
     rows = [(r.rows, *(_time(r, who) for who in columns)) for r in gpu.suite("mlp")]
@@ -136,7 +153,7 @@ def _mlp(gpu: Results) -> str:
 
 def _host(gpu: Results) -> str:
     rows = [(r.name, *(_time(r, form) for form in (OUT_FORM, OURS, RELU))) for r in gpu.suite("host")]
-    return _table(("Work", "Into buffers", "Allocating", "`torch.relu`"), rows)
+    return _table(("Workload", "Into buffers", "Allocating", "`torch.relu`"), rows)
 
 
 def _first_call(gpu: Results) -> str:
@@ -157,13 +174,15 @@ def _growth(gpu: Results) -> str:
             small, large = by_rows.values()
             factor = f"{large.us[OURS] / small.us[OURS]:.1f}"
             rows.append((name, _time(small), _time(large), factor, small.extra_bytes, large.extra_bytes))
-    return _table(("Work", "2048 rows", "20480 rows", "Factor", "Scratch at 2048", "Scratch at 20480"), rows)
+    return _table(
+        ("Workload", "2048 rows", "20480 rows", "Factor", "Scratch at 2048", "Scratch at 20480"), rows
+    )
 
 
 def _cpu(cpu: Results) -> str:
     columns = (OURS, "torch.compile", "torchao")
     rows = [(r.name, r.width, *(_time(r, who, 1e3) for who in columns), _lead(r)) for r in cpu.suite("cpu")]
-    return _table(("Work", "Width", *columns, "Best peer / time"), rows)
+    return _table(("Workload", "Width", *columns, "Best peer / time"), rows)
 
 
 def _failures(gpu: Results, cpu: Results) -> str:
@@ -219,6 +238,7 @@ def write_report(results: Path, repository: Path) -> None:
         "rows-2048": _large(_at(gpu, "table", 2048)),
         "decode": _decode(gpu),
         "cliffs": _cliffs(gpu),
+        "views": _views(gpu, cpu),
         "mlp": _mlp(gpu),
         "host": _host(gpu),
         "first-call": _first_call(gpu),

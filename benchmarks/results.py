@@ -11,8 +11,8 @@ from typing import Any
 
 DIRECTORY = Path(__file__).parent / "results"
 
-# Two times are level if the smaller is at least this share of the larger.
-LEVEL = 0.98
+# Two times are a tie if the smaller is at least this share of the larger.
+TIE = 0.98
 # Keys of `Record.us` that are not peers.
 OURS, EARLY, OUT_FORM = "quantops", "quantops, early launch", "quantops .out"
 FLOOR, RELU = "floor", "torch.relu"
@@ -32,6 +32,7 @@ class Record:
     width: int
     floor_target: float | None = None
     peer_target: float | None = None
+    target_us: float | None = None
     # "ok", what differed from the oracle, or None in the suites that time only the host.
     check: str | None = None
     extra_bytes: int | None = None

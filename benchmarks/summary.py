@@ -22,7 +22,7 @@ def figure(value: float | None) -> str:
 
 
 def _cell(record: Record, results: Results) -> str:
-    ratios = [] if record.suite in ("decode", "cpu") else [record.ratio(FLOOR)]
+    ratios = [] if record.suite in ("decode", "cpu", "cpu-views") else [record.ratio(FLOOR)]
     ratios += [record.ratio(record.best_peer)] if record.best_peer else []
     mark = "!" if targets.missed(record, results) else ""
     return "/".join(map(figure, (record.us.get(OURS), *ratios))) + mark
@@ -91,6 +91,10 @@ def summarize(results: Results) -> str:
     if lead := targets.mean_lead(results.suite("decode")):
         lines.append(f"decode: best peer / time is {lead:.2f} in the geometric mean")
     lines += [*_problems(results), *_grid(results, "decode", "table"), *_grid(results, "cpu")]
+    lines += [
+        f" {record.label}: {_cell(record, results)}"
+        for record in (*results.suite("views"), *results.suite("cpu-views"))
+    ]
     lines += [*_small_suites(results), *_cliffs(results)]
     text = "\n".join(lines)
     if len(text) <= MAX_CHARACTERS:

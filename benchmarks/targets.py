@@ -10,6 +10,7 @@ from benchmarks.results import EARLY, FLOOR, OURS, OUT_FORM, RELU, Record, Resul
 
 DECODE_SLACK, DECODE_SLACK_US, DECODE_LEAD = 0.05, 0.15, 1.3
 SKIPPED, NONE_SKIPPED, SKIPPED_TIME = "87.5% skipped", "none skipped", 0.25
+FLATTENED = ", flattened"
 HOST_LIMITS = {OUT_FORM: 1.0, OURS: 1.4}
 FIRST_CALL_US = 0.2e6
 
@@ -48,6 +49,10 @@ def findings(record: Record, results: Results) -> Iterator[Finding]:
         yield _at_least(record.ratio(FLOOR), record.floor_target, "the floor")
     if record.peer_target:
         yield _at_least(record.ratio(peer), record.peer_target, peer or "a peer")
+    if record.target_us:
+        yield _at_most(time, record.target_us, "this shape")
+    if flat := results.records.get((record.suite, record.name + FLATTENED, record.rows)):
+        yield _at_most(time, 2 * flat.us[OURS] if OURS in flat.us else None, "twice the flattened call")
     if record.suite == "decode":
         limit = record.us[peer] + max(DECODE_SLACK * record.us[peer], DECODE_SLACK_US) if peer else None
         yield _at_most(record.us.get(EARLY), limit, f"{peer or 'a peer'} with slack")
@@ -104,8 +109,10 @@ TARGETS = (
     Target("first-call", "First call under 0.2 s"),
     Target(
         "cpu",
-        "CPU against `torch.compile`: 2x on group FP8, 8x on FP4, ahead on other quantizers, else level",
+        "CPU against `torch.compile`: 2x on group FP8, 8x on FP4, ahead on other quantizers, else a tie",
     ),
+    Target("views", "Views and odd shapes: a time for each"),
+    Target("cpu-views", "CPU: a small last dimension costs at most twice the flattened call"),
 )
 
 

@@ -1,6 +1,6 @@
 # One binding for each torch minor. They link neither Python nor torch's CUDA libraries, so any build of
 # torch is enough to make them, and a C++ program can load them.
-file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS csrc/torch/*.cpp)
+file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS csrc/binding/*.cpp)
 
 foreach(torch_dir IN LISTS QUANTOPS_TORCH_DIRS)
   file(STRINGS ${torch_dir}/version.py version_line REGEX "^__version__")

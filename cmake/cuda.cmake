@@ -7,7 +7,7 @@ if(QUANTOPS_CUDA)
 endif()
 if(NOT nvcc)
   message(NOTICE "quantops: this build is CPU-only, because nvcc was not found or QUANTOPS_CUDA is OFF")
-  add_library(quantops_cuda OBJECT csrc/cuda/absent.cpp csrc/info/no_gpus.cpp)
+  add_library(quantops_cuda OBJECT csrc/cuda/launch/absent.cpp csrc/info/no_gpus.cpp)
   return()
 endif()
 
@@ -31,14 +31,16 @@ quantops_parse_architectures("${TORCH_CUDA_ARCH_LIST}" gencode_flags architectur
 list(JOIN architectures " " architectures)
 message(STATUS "quantops: CUDA ${CMAKE_CUDA_COMPILER_VERSION} kernels for ${architectures}")
 
-file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
-add_library(quantops_cuda OBJECT ${cuda_sources} csrc/info/gpus.cu)
+add_library(quantops_cuda OBJECT csrc/cuda/launch/backend.cu csrc/info/gpus.cu)
+# The catalog's kernels are compiled in parts, so that every core has work.
+set(catalog_parts 16)
+math(EXPR last_part "${catalog_parts} - 1")
+foreach(part RANGE ${last_part})
+  file(CONFIGURE OUTPUT catalog/part_${part}.cu
+       CONTENT "#include \"cuda/launch/launchers.cuh\"\ntemplate void quantops::cuda::add_launchers<${part}>(Launcher*);\n")
+  target_sources(quantops_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/catalog/part_${part}.cu)
+endforeach()
 target_compile_options(quantops_cuda PRIVATE ${gencode_flags} -fmad=false --expt-relaxed-constexpr
                                              --compress-mode=size)
-# A few kernels at the register limit spill some bytes, which is worth a warning but not a failed build.
-if(NOT QUANTOPS_WERROR)
-  target_compile_options(quantops_cuda PRIVATE -Xptxas=--warn-on-spills)
-endif()
-target_compile_definitions(quantops_cuda PRIVATE QUANTOPS_WITH_CUDA)
-target_compile_definitions(quantops_host PRIVATE QUANTOPS_WITH_CUDA)
+target_compile_definitions(quantops_cuda PRIVATE QUANTOPS_CATALOG_PARTS=${catalog_parts})
 set_source_files_properties(csrc/info/gpus.cu PROPERTIES COMPILE_DEFINITIONS "QUANTOPS_ARCHITECTURES=\"${architectures}\"")

@@ -7,8 +7,9 @@ if(QUANTOPS_KERNEL_LIBRARY)
   return()
 endif()
 
-file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
-add_library(quantops_host OBJECT ${cpu_sources} csrc/info/info.cpp)
+# The CUDA planner is plain C++, so a build without nvcc can still show and test its plans.
+file(GLOB host_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp csrc/cuda/plan/*.cpp csrc/jobs/*.cpp)
+add_library(quantops_host OBJECT ${host_sources} csrc/info/info.cpp)
 
 include(cmake/cuda.cmake)
 

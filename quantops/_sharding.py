@@ -1,161 +1,97 @@
-"""Where a call can be cut into independent calls, judged from shapes and options alone.
+"""How each operator's values may be divided among devices. One that declares nothing here is replicated."""
 
-A cut runs across one dimension of the first argument. Every other tensor is either cut at the matching
-places or needed whole. Sizes are symbolic under torch.compile, so arithmetic on them keeps to integers.
-"""
-
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from itertools import pairwise
 from typing import Any
 
-import torch
+from quantops import _info
 
-# One value for each row. `quantops.distributed` gives these the shape [..., 1].
-PER_ROW = ("expert_ids", "global_scale", "globalScale")
-# For each batch entry, how many of its rows to read.
-ROW_COUNTS = ("row_counts", "tokensPerBatch")
+Arguments = dict[str, Any]
 
-_GROUP_SIZES = {"fp8": 128, "int8": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
-_SWIZZLE_ROWS, _SWIZZLE_COLUMNS = 128, 4
-
-
-def _ceil_div(size: int, step: int) -> int:
-    return (size + step - 1) // step
-
-
-def shard_edges(size: int, ways: Sequence[int]) -> list[int]:
-    """Where DTensor cuts `size` elements into `ways[0]` parts, each of those into `ways[1]`, and so on."""
-    edges = [0, size]
-    for count in ways:
-        parts = [(start, end, _ceil_div(end - start, count)) for start, end in pairwise(edges)]
-        edges = [min(start + index * step, end) for start, end, step in parts for index in range(count)] + [
-            size
-        ]
-    return edges
+_FORMATS = _info.formats()
 
 
 @dataclass(frozen=True)
-class _Axis:
-    """The dimension of another tensor that runs along the dimension being cut."""
+class Sharding:
+    """Rows are independent, except where results show that they share a scale."""
 
-    dim: int
-    elements: int = 1  # it has this many elements
-    per: int = 1  # for this many of the first argument's
-    block: int = 1  # it can only be cut at multiples of this
+    # False if a value depends on columns outside its group.
+    splits_columns: bool = True
+    # The values that are quantized or returned for each column of the first argument.
+    values_per_column: Fraction = Fraction(1)
+    # Those in each element of a result named `q`.
+    values_per_code: int = 1
+    # The tensor with a scale for each tile of `tile_rows` by `group_size`, where -1 is the whole row.
+    # Without a group size, scales broadcast as any other tensor does.
+    scale: str = "scale"
+    group_size: int | None = None
+    tile_rows: int = 1
+    is_swizzled: bool = False
 
 
-class _CannotCut(Exception):
-    pass
+_ELEMENTWISE = Sharding()
+_WHOLE_ROWS = Sharding(splits_columns=False)
+_HALVES = Sharding(splits_columns=False, values_per_column=Fraction(1, 2))
 
 
-@dataclass(frozen=True)
-class Call:
-    operator: str
-    values: dict[str, Any]  # arguments in schema order, then results; tensors have their global shapes
-    results: tuple[str, ...]
+def _gated(arguments: Arguments) -> Sharding:
+    return replace(_HALVES, splits_columns=arguments["activation"] == "swiglu_oai")
 
-    def cut(self, dim: int, ways: Sequence[int]) -> dict[str, int] | None:
-        """The dimension to shard for each tensor that is not needed whole, or None if no cut is right."""
-        size = self._x.shape[dim]
-        if size <= 1 or (dim == self._x.ndim - 1 and self._mixes_columns):
-            return None
-        tensors = {name: value for name, value in self.values.items() if isinstance(value, torch.Tensor)}
-        try:
-            axes = {name: axis for name, tensor in tensors.items() if (axis := self._axis(name, tensor, dim))}
-        except _CannotCut:
-            return None
-        edges = shard_edges(size, ways)
-        for name, axis in axes.items():
-            length = tensors[name].shape[axis.dim]
-            for edge, actual in zip(edges, shard_edges(length, ways), strict=True):
-                fits = (
-                    actual == length
-                    if edge == size
-                    else actual * axis.per == edge * axis.elements and actual % axis.block == 0
-                )
-                if not fits:
-                    return None
-        return {name: axis.dim for name, axis in axes.items()}
 
-    @property
-    def _x(self) -> torch.Tensor:
-        return next(iter(self.values.values()))
+def _grouped(producer: Sharding, format: str, group_size: int | None, is_swizzled: bool) -> Sharding:
+    spec = _FORMATS[format]
+    return replace(
+        producer,
+        values_per_code=8 // spec.bits,
+        group_size=group_size or spec.group_size,
+        is_swizzled=is_swizzled,
+    )
 
-    @property
-    def _mixes_columns(self) -> bool:
-        gate_in_first_half = "_and_mul" in self.operator and self.values.get("activation") != "swiglu_oai"
-        return gate_in_first_half or "rms_norm" in self.operator
 
-    @property
-    def _codes_per_byte(self) -> int:
-        return 2 if "fp4" in self.values.get("format", self.operator) else 1
+def _formatted(producer: Sharding, arguments: Arguments) -> Sharding:
+    return _grouped(producer, arguments["format"], arguments["group_size"], arguments["layout"] == "swizzled")
 
-    @property
-    def _values_per_column(self) -> Fraction:
-        """How many values are quantized or returned for each column of the first argument."""
-        if self.operator in ("dequantize_groups", "fp4_dequantize"):
-            return Fraction(self._codes_per_byte)
-        return Fraction(1, 2 if "_and_mul" in self.operator else 1)
 
-    @property
-    def _width(self) -> int:
-        """How many values are quantized or returned for each row."""
-        return self._x.shape[-1] * self._values_per_column.numerator // self._values_per_column.denominator
+def _fp4(arguments: Arguments) -> Sharding:
+    format = "mxfp4" if arguments["sfUseUE8M0"] else "nvfp4"
+    return _grouped(_ELEMENTWISE, format, None, arguments["isSfSwizzledLayout"])
 
-    @property
-    def _group_size(self) -> int | None:
-        """None if the scale broadcasts instead."""
-        for name in ("group_size", "sfVecSize", "tile_cols"):
-            if size := self.values.get(name):
-                return size if size > 0 else max(1, self._width)
-        return _GROUP_SIZES.get(self.values.get("format", ""))
 
-    def _axis(self, name: str, tensor: torch.Tensor, dim: int) -> _Axis | None:
-        """None if the tensor is needed whole."""
-        x = self._x
-        if tensor is x:
-            return _Axis(dim)
-        if name in ROW_COUNTS:
-            return _Axis(0) if x.ndim == 3 and dim == 0 else None
-        if name in PER_ROW and tensor.shape != (*x.shape[:-1], 1):
-            return None
-        if name in ("scale", "output_s") and (group_size := self._group_size):
-            return self._scale_axis(name, tensor, dim, group_size)
+def _tiled(arguments: Arguments) -> Sharding:
+    return Sharding(group_size=arguments["tile_cols"], tile_rows=arguments["tile_rows"])
 
-        own_dim = dim - x.ndim + tensor.ndim
-        if name not in self.results:
-            return _Axis(own_dim) if own_dim >= 0 and tensor.shape[own_dim] != 1 else None
-        if own_dim < 0:
-            raise _CannotCut
-        if dim < x.ndim - 1:
-            return _Axis(own_dim)
-        return self._column_axis(own_dim, self._codes_per_byte if name == "q" else 1)
 
-    def _column_axis(self, dim: int, values_per_element: int) -> _Axis:
-        values, columns = self._values_per_column.as_integer_ratio()
-        return _Axis(dim, values, columns * values_per_element)
+def _decoding(quantizer: Sharding) -> Sharding:
+    return replace(quantizer, values_per_column=Fraction(quantizer.values_per_code), values_per_code=1)
 
-    def _scale_axis(self, name: str, scale: torch.Tensor, dim: int, group_size: int) -> _Axis | None:
-        x = self._x
-        groups = _ceil_div(self._width, group_size)
-        swizzled = self.values.get("layout") == "swizzled" or self.values.get("isSfSwizzledLayout", False)
 
-        if swizzled or (scale.ndim == 1 and scale.shape[0] != groups):
-            # A flat tensor can only be cut across the outermost rows, and a swizzled one between its tiles.
-            if dim == x.ndim - 1 or math.prod(x.shape[:dim]) != 1:
-                raise _CannotCut
-            row_bytes = _ceil_div(groups, _SWIZZLE_COLUMNS) * _SWIZZLE_COLUMNS if swizzled else groups
-            elements = math.prod(x.shape[dim + 1 : -1]) * row_bytes
-            return _Axis(0, elements, block=max(1, _SWIZZLE_ROWS * row_bytes) if swizzled else 1)
-
-        own_dim = dim - x.ndim + scale.ndim
-        if own_dim < 0:  # all rows share the scales
-            if name in self.results:
-                raise _CannotCut
-            return None
-        if dim == x.ndim - 1:
-            return self._column_axis(own_dim, group_size * (4 if scale.dtype == torch.int32 else 1))
-        return _Axis(own_dim, per=self.values.get("tile_rows", 1) if dim == x.ndim - 2 else 1)
+SHARDINGS: dict[str, Callable[[Arguments], Sharding]] = {
+    "act": lambda _: _ELEMENTWISE,
+    "act_and_mul": _gated,
+    "act_and_mul_quantize": lambda given: _formatted(_gated(given), given),
+    "act_quantize": lambda given: _formatted(_ELEMENTWISE, given),
+    "add_rms_norm": lambda _: _WHOLE_ROWS,
+    "add_rms_norm_quantize": lambda given: _formatted(_WHOLE_ROWS, given),
+    "calculate_nvfp4_global_scale": lambda _: _WHOLE_ROWS,
+    "dequantize": lambda _: _ELEMENTWISE,
+    "dequantize_groups": lambda given: _decoding(_formatted(_ELEMENTWISE, given)),
+    "dequantize_tiles": _tiled,
+    "diffusion_residual_gate_add": lambda _: _ELEMENTWISE,
+    "dynamic_quantize_asymmetric": lambda _: _ELEMENTWISE,
+    "dynamic_quantize_mxfp4": lambda given: _grouped(_ELEMENTWISE, "mxfp4", given["group_size"], False),
+    "dynamic_quantize_symmetric": lambda _: _ELEMENTWISE,
+    "fp4_dequantize": lambda given: _decoding(_fp4(given)),
+    "fp4_quantize": _fp4,
+    "gelu_and_mul": lambda _: _HALVES,
+    "gelu_tanh_and_mul": lambda _: _HALVES,
+    "per_token_group_quant_8bit": lambda given: Sharding(scale="output_s", group_size=given["group_size"]),
+    "quantize": lambda _: _ELEMENTWISE,
+    "quantize_groups": lambda given: _formatted(_ELEMENTWISE, given),
+    "quantize_tiles": _tiled,
+    "relu2": lambda _: _ELEMENTWISE,
+    "residual_gate_add": lambda _: _ELEMENTWISE,
+    "rms_norm": lambda _: _WHOLE_ROWS,
+    "rms_norm_quantize": lambda given: _formatted(_WHOLE_ROWS, given),
+    "silu_and_mul": lambda _: _HALVES,
+}

@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.utils._python_dispatch import _disable_current_modes
 
+from quantops._cuts import PER_ROW, ROW_COUNTS, Call, shard_edges
 from quantops._registry import overloads, register_rule
-from quantops._sharding import PER_ROW, ROW_COUNTS, Call, shard_edges
 
 __all__: list[str] = []
 

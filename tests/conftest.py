@@ -9,12 +9,13 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
 
-import quantops  # noqa: E402, F401 (registers the operators)
+from quantops import _info  # noqa: E402 (also registers the operators)
 
 MARKERS = {
     "cuda": "needs a GPU; deselected without one",
     "hopper": "needs a compute capability 9 GPU, for torch's FP8 matrix products; deselected without one",
     "nvcc": "compiles CUDA source; deselected when nvcc is not on the path",
+    "sm_90_code": "reads the library's sm_90 machine code; deselected for a build without any",
     "interop": "compares with torchao and compressed-tensors on a downloaded model's weights",
     "huge": "more than 2^32 elements and up to 30 GB of GPU memory; runs only with -m huge, in one process",
     "sanitize": "small calls that reach every kernel, for compute-sanitizer and ASan",
@@ -56,6 +57,7 @@ def pytest_collection_modifyitems(config, items):
         "cuda": "cuda" not in _devices(config),
         "hopper": "cuda" not in _devices(config) or torch.cuda.get_device_capability()[0] != 9,
         "nvcc": shutil.which("nvcc") is None,
+        "sm_90_code": "sm_90" not in _info.cuda_build().architectures.split(),
         "huge": "huge" not in config.getoption("markexpr"),
     }
     dropped = {item for item in items if any(missing.get(mark.name) for mark in item.iter_markers())}

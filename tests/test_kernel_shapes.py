@@ -108,3 +108,42 @@ def test_odd_large_and_very_large_groups(device, width, group_size):
     check("rms_norm_quantize", row, row[0], 1e-6, "fp8", group_size)
     check("calculate_nvfp4_global_scale", x, counts)
     check("dynamic_quantize_asymmetric", x, [])
+
+
+@pytest.mark.parametrize(
+    ("shape", "dims"),
+    [
+        ((700, 3, 50), [1]),
+        ((1500, 5), [0]),
+        ((2, 20001, 3), [1]),
+        ((300, 4, 64), [0, 2]),
+        ((70, 5, 9), [0, 2]),
+    ],
+    ids=str,
+)
+def test_thin_bands_and_kept_axes_between_reduced_ones(device, shape, dims):
+    check("dynamic_quantize_symmetric", data.spiked(shape, torch.bfloat16, device, share=1e-5), dims)
+    check("dynamic_quantize_asymmetric", data.noise(shape, torch.float32, device), dims)
+
+
+@pytest.mark.parametrize("shape", [(2, 136, 264), (3, 131, 17)], ids=str)
+def test_transpositions(device, shape):
+    for dtype in (torch.bfloat16, torch.float32):
+        check("relu2", data.noise(shape, dtype, device).mT)
+    check("dequantize", data.random_bytes(shape, torch.int8, device).mT, torch.ones(1, device=device))
+
+
+@pytest.mark.parametrize("width", [40, 128, 2048, 2050])
+def test_rows_with_three_strides(device, width):
+    x, weight = (
+        data.noise((2, 3, 5, width), torch.bfloat16, device).transpose(1, 2),
+        data.noise((width,), torch.bfloat16, device),
+    )
+    check("add_rms_norm", x, x, weight, 1e-6)
+    check("rms_norm_quantize", x, weight, 1e-6, "fp8", -1, "column_tma")
+    check("quantize_groups", x, "nvfp4")
+
+
+def test_many_long_rows(device):
+    x = data.noise((70, 33000), torch.bfloat16, device)
+    check("add_rms_norm", x, x.flip(0), x[0], 1e-6)

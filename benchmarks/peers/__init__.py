@@ -1,4 +1,4 @@
-"""Other implementations of the same work.
+"""Other implementations of the same workload.
 
 Each module has `supports(case)`, which imports nothing of the peer, and `bind(case, arguments)`, which
 returns a call. `requirements.txt` lists the packages.

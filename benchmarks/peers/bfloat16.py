@@ -6,12 +6,12 @@ import functools
 
 from benchmarks.cases import Case
 from benchmarks.timing import Call
-from benchmarks.works import MLP_OPERATOR, Arguments
+from benchmarks.workloads import MLP_OPERATOR, Arguments
 from examples import fp8_mlp
 
 
 def supports(case: Case) -> bool:
-    return case.work.operator == MLP_OPERATOR
+    return case.workload.operator == MLP_OPERATOR
 
 
 def bind(case: Case, arguments: Arguments) -> Call:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.cases import Case
 from benchmarks.timing import Call
-from benchmarks.works import Arguments
+from benchmarks.workloads import Arguments
 
 
 def _dequantize_nvfp4(cuda: Any, q: Tensor, scale: Tensor, *options: Any) -> Call:

@@ -11,7 +11,7 @@ import torch
 from benchmarks import formulas
 from benchmarks.cases import Case
 from benchmarks.timing import Call
-from benchmarks.works import MLP_OPERATOR, Arguments
+from benchmarks.workloads import MLP_OPERATOR, Arguments
 from examples import fp8_mlp
 
 
@@ -41,7 +41,7 @@ def supports(case: Case) -> bool:
 
 
 def bind(case: Case, arguments: Arguments) -> Call:
-    operator = case.work.operator
+    operator = case.workload.operator
     return functools.partial(
         _mlp if operator == MLP_OPERATOR else compiled(getattr(formulas, operator)), *arguments
     )

@@ -13,7 +13,7 @@ from benchmarks.calls import with_new_buffers
 from benchmarks.cases import Case
 from benchmarks.peers.sglang_import import kernel_module
 from benchmarks.timing import Call
-from benchmarks.works import E4M3, Arguments
+from benchmarks.workloads import E4M3, Arguments
 
 Quantized = tuple[Tensor, Tensor]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from benchmarks.cases import Case
 from benchmarks.peers.inductor import compiled
 from benchmarks.timing import Call
-from benchmarks.works import Arguments
+from benchmarks.workloads import Arguments
 
 
 @functools.cache

@@ -7,20 +7,20 @@
 namespace quantops::cpu {
 
 namespace portable {
-extern const Backend kLoops;
+void run(Job& job, Runtime& runtime);
 }
 namespace avx2 {
-extern const Backend kLoops;
+void run(Job& job, Runtime& runtime);
 }
 namespace avx512 {
-extern const Backend kLoops;
+void run(Job& job, Runtime& runtime);
 }
 
 namespace {
 
 struct Choice {
   const char* name;
-  const Backend* loops;
+  void (*run)(Job&, Runtime&);
 };
 
 // QUANTOPS_CPU names the widest build to consider.
@@ -33,10 +33,10 @@ Choice choose() {
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (has_avx2 && limit != "portable") {
-    return has_avx512 && limit != "avx2" ? Choice{"avx512", &avx512::kLoops} : Choice{"avx2", &avx2::kLoops};
+    return has_avx512 && limit != "avx2" ? Choice{"avx512", avx512::run} : Choice{"avx2", avx2::run};
   }
 #endif
-  return {"portable", &portable::kLoops};
+  return {"portable", portable::run};
 }
 
 const Choice& chosen() {
@@ -46,7 +46,7 @@ const Choice& chosen() {
 
 }  // namespace
 
-const Backend& backend() { return *chosen().loops; }
+void run(Job& job, Runtime& runtime) { chosen().run(job, runtime); }
 
 const char* instruction_set() { return chosen().name; }
 

@@ -26,15 +26,22 @@ Driver oldest_driver(const CudaBuild& build) {
   return build.version < 13000 ? Driver{12040, "550"} : Driver{13000, "580"};
 }
 
+bool is_set(const char* variable) {
+  const char* setting = std::getenv(variable);
+  return setting != nullptr && std::string_view(setting) == "1";
+}
+
 std::atomic<bool>& early_launch_setting() {
-  static std::atomic<bool> is_on = [] {
-    const char* setting = std::getenv("QUANTOPS_EARLY_LAUNCH");
-    return setting != nullptr && std::string_view(setting) == "1";
-  }();
+  static std::atomic<bool> is_on = is_set("QUANTOPS_EARLY_LAUNCH");
   return is_on;
 }
 
 }  // namespace
+
+bool logs_plans() {
+  static const bool is_on = is_set("QUANTOPS_LOG");
+  return is_on;
+}
 
 bool early_launch() { return early_launch_setting().load(std::memory_order_relaxed); }
 

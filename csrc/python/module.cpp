@@ -1,4 +1,5 @@
 // quantops._info. It does not link torch, so it answers even when no binding fits.
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -7,6 +8,31 @@
 
 namespace py = pybind11;
 using namespace py::literals;
+
+namespace {
+
+std::vector<std::string> rehearse(const std::function<void()>& calls, int multiprocessors) {
+  using quantops::Rehearsal;
+  if (multiprocessors < 1) throw py::value_error("expected at least one multiprocessor");
+  struct Scope {
+    Rehearsal* outer;
+    ~Scope() { Rehearsal::current() = outer; }
+  };
+  Rehearsal rehearsal = {multiprocessors, {}};
+  const Scope scope = {std::exchange(Rehearsal::current(), &rehearsal)};
+  calls();
+  return rehearsal.lines;
+}
+
+py::dict named_formats() {
+  py::dict formats;
+  for (const quantops::FormatSpec& format : quantops::kFormats) {
+    if (format.is_named()) formats[format.name] = format;
+  }
+  return formats;
+}
+
+}  // namespace
 
 PYBIND11_MODULE(_info, module) {
   using namespace quantops;
@@ -25,6 +51,23 @@ PYBIND11_MODULE(_info, module) {
       .def_readonly("code_path", &Gpu::code_path)
       .def_readonly("error", &Gpu::error);
 
+  py::class_<FormatSpec>(module, "FormatSpec")
+      .def_readonly("group_size", &FormatSpec::group_size)
+      .def_property_readonly("bits", [](const FormatSpec& format) { return bits_of(format.element); })
+      .def_property_readonly("element", [](const FormatSpec& format) { return name_of(format.element); })
+      .def_property_readonly("scale_dtype",
+                             [](const FormatSpec& format) { return name_of(format.scale_dtype); })
+      .def_property_readonly("rules", [](const FormatSpec& format) {
+        std::vector<std::string> names;
+        for (const NamedRule& rule : format.rules) names.emplace_back(rule.name);
+        return names;
+      });
+
+  module.def("formats", &named_formats);
+  module.def("kernel_names", &kernel_names);
+  module.def("rehearse", &rehearse, "calls"_a, "multiprocessors"_a = 132,
+             "The lines that QUANTOPS_LOG would print for these calls on a GPU, by default an H100. No "
+             "kernel runs.");
   module.def("cpu_instruction_set", &cpu::instruction_set);
   module.def("cuda_build", &cuda_build);
   module.def("early_launch", &early_launch);

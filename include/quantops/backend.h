@@ -1,7 +1,9 @@
-// The kernel library's interface: any source into one of three sinks.
+// The kernel library's interface: run a job on a device, and say how.
 #pragma once
 
 #include <cstddef>
+#include <string>
+#include <vector>
 
 #include "quantops/api.h"
 #include "quantops/jobs.h"
@@ -15,29 +17,35 @@ class Runtime {
 
   int device = 0;
   void* stream = nullptr;
+  bool is_logging = false;
 
   // Memory on the call's device that lasts until the call returns, in stream order.
   virtual void* scratch(size_t bytes) = 0;
   virtual void parallel_for(int64_t count, int64_t grain, Task task, void* state) = 0;
+  virtual void log(const std::string& line) = 0;
 
  protected:
   ~Runtime() = default;
 };
 
-// Sources have at least one row. Failures are thrown as std::exception.
-struct Backend {
-  void (*store)(const Source&, Rows output, Runtime&);
-  void (*quantize)(const Source&, const Quantization&, Runtime&);
-  void (*quantize_static)(const Source&, const StaticQuantization&, Runtime&);
-};
-
+// A job has at least one row. Running it may merge its rows. Failures are thrown as std::exception.
 namespace cpu {
-QUANTOPS_API const Backend& backend();
+QUANTOPS_API void run(Job& job, Runtime& runtime);
 QUANTOPS_API const char* instruction_set();
 }  // namespace cpu
 
 namespace cuda {
-QUANTOPS_API const Backend& backend();
+QUANTOPS_API void run(Job& job, Runtime& runtime);
 }  // namespace cuda
+
+// While a thread has one, its calls are planned for a GPU of this size and logged here, but not run. That
+// needs no GPU, nor a build with CUDA.
+struct Rehearsal {
+  QUANTOPS_API static Rehearsal*& current();
+  QUANTOPS_API void plan(Job& job, Runtime& runtime) const;
+
+  int multiprocessors;
+  std::vector<std::string> lines;
+};
 
 }  // namespace quantops

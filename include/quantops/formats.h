@@ -1,12 +1,14 @@
-// A format pairs an element with a scale rule.
+// A format pairs an element with a scale rule. Kernels use its type, and the binding and Python its spec.
 #pragma once
 
-#include <type_traits>
+#include <array>
+#include <span>
 
 #include "quantops/scale_rules.h"
 
 namespace quantops {
 
+// In the order of AllFormats.
 enum class Format : uint8_t {
   kFp8,
   kInt8,
@@ -20,62 +22,105 @@ enum class Format : uint8_t {
 };
 
 template <Format Id, class ElementType, class RuleType>
-struct Pairing {
+struct FormatOf {
   using Element = ElementType;
   using Rule = RuleType;
   static constexpr Format kId = Id;
   static constexpr bool kHasCodes = true;
   // Whether callers may choose the group size, so that one group can be a whole row.
   static constexpr bool kHasAnyGroupSize = true;
-  static constexpr int kGroupSize = 0;  // the default, for formats that have a name
+  static constexpr int kGroupSize = 0;  // the default, for formats that operators take by name
 
   static QUANTOPS_INLINE Scale scale(Range range, const ScaleOptions& options, float global) {
     return Rule::template scale<Element>(range, options, global);
   }
 };
 
-struct Fp8Format : Pairing<Format::kFp8, E4M3, SymmetricRule> {
+struct Fp8Format : FormatOf<Format::kFp8, E4M3, SymmetricRule> {
   static constexpr const char* kName = "fp8";
   static constexpr int kGroupSize = 128;
 };
 
-struct Int8Format : Pairing<Format::kInt8, Int8, SymmetricRule> {
+struct Int8Format : FormatOf<Format::kInt8, Int8, SymmetricRule> {
   static constexpr const char* kName = "int8";
   static constexpr int kGroupSize = 128;
 };
 
-struct Mxfp8Format : Pairing<Format::kMxfp8, E4M3, MxRule> {
+struct Mxfp8Format : FormatOf<Format::kMxfp8, E4M3, MxRule> {
   static constexpr const char* kName = "mxfp8";
   static constexpr int kGroupSize = 32;
   static constexpr bool kHasAnyGroupSize = false;
 };
 
-struct Mxfp4Format : Pairing<Format::kMxfp4, E2M1, MxRule> {
+struct Mxfp4Format : FormatOf<Format::kMxfp4, E2M1, MxRule> {
   static constexpr const char* kName = "mxfp4";
   static constexpr int kGroupSize = 32;
   static constexpr bool kHasAnyGroupSize = false;
 };
 
-struct Nvfp4Format : Pairing<Format::kNvfp4, E2M1, Nvfp4Rule> {
+struct Nvfp4Format : FormatOf<Format::kNvfp4, E2M1, Nvfp4Rule> {
   static constexpr const char* kName = "nvfp4";
   static constexpr int kGroupSize = 16;
   static constexpr bool kHasAnyGroupSize = false;
 };
 
-using Fp8E5M2Format = Pairing<Format::kFp8E5M2, E5M2, SymmetricRule>;
-using AsymmetricInt8Format = Pairing<Format::kAsymmetricInt8, Int8, AsymmetricRule>;
-using AsymmetricUInt8Format = Pairing<Format::kAsymmetricUInt8, UInt8, AsymmetricRule>;
+struct Fp8E5M2Format : FormatOf<Format::kFp8E5M2, E5M2, SymmetricRule> {
+  static constexpr const char* kName = "fp8 (E5M2)";
+};
 
-struct Nvfp4GlobalScaleFormat : Pairing<Format::kNvfp4GlobalScale, E2M1, Nvfp4GlobalRule> {
+struct AsymmetricInt8Format : FormatOf<Format::kAsymmetricInt8, Int8, AsymmetricRule> {
+  static constexpr const char* kName = "asymmetric int8";
+};
+
+struct AsymmetricUInt8Format : FormatOf<Format::kAsymmetricUInt8, UInt8, AsymmetricRule> {
+  static constexpr const char* kName = "asymmetric uint8";
+};
+
+struct Nvfp4GlobalScaleFormat : FormatOf<Format::kNvfp4GlobalScale, E2M1, Nvfp4GlobalRule> {
+  static constexpr const char* kName = "nvfp4 global scale";
   static constexpr bool kHasCodes = false;
 };
 
-// The formats that operators take by name, and that every producer is fused with.
-using NamedFormats = List<Fp8Format, Int8Format, Mxfp8Format, Mxfp4Format, Nvfp4Format>;
+using AllFormats = List<Fp8Format, Int8Format, Mxfp8Format, Mxfp4Format, Nvfp4Format, Fp8E5M2Format,
+                        AsymmetricInt8Format, AsymmetricUInt8Format, Nvfp4GlobalScaleFormat>;
 
-template <class... Named>
-List<Named..., Fp8E5M2Format, AsymmetricInt8Format, AsymmetricUInt8Format, Nvfp4GlobalScaleFormat>
-    with_unnamed_formats(List<Named...>);
-using AllFormats = decltype(with_unnamed_formats(NamedFormats{}));
+struct FormatSpec {
+  Format id;
+  const char* name;
+  DType element;
+  int group_size;
+  DType scale_dtype;
+  std::span<const NamedRule> rules;  // the default first
+  float qmax, qmin;
+  ScaleOptions (*options)(Rounding, DType scale_dtype, float eps, float qmax, float qmin);
+  bool has_codes, has_any_group_size, has_global_scale, has_zero_point;
+
+  // Whether operators take it as their `format`.
+  constexpr bool is_named() const { return group_size != 0; }
+  constexpr bool is_fp4() const { return element == DType::kE2M1; }
+  constexpr bool has_byte_scales() const { return bytes_of(scale_dtype) == 1; }
+};
+
+template <class... Formats>
+constexpr std::array<FormatSpec, sizeof...(Formats)> specs_of(List<Formats...>) {
+  return {FormatSpec{Formats::kId, Formats::kName, Formats::Element::kId, Formats::kGroupSize,
+                     Formats::Rule::kScaleType, Formats::Rule::kNames, Formats::Element::kLargest,
+                     Formats::Element::kLowest, scale_options<typename Formats::Element>, Formats::kHasCodes,
+                     Formats::kHasAnyGroupSize, Formats::Rule::kHasGlobalScale,
+                     Formats::Rule::kHasZeroPoint}...};
+}
+
+inline constexpr auto kFormats = specs_of(AllFormats{});
+
+constexpr const FormatSpec& spec_of(Format format) { return kFormats[static_cast<int>(format)]; }
+
+static_assert(
+    [] {
+      for (const FormatSpec& spec : kFormats) {
+        if (spec_of(spec.id).id != spec.id) return false;
+      }
+      return true;
+    }(),
+    "Format and AllFormats must have the same order");
 
 }  // namespace quantops

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "quantops/api.h"
 
@@ -23,6 +24,12 @@ struct Gpu {
 };
 
 QUANTOPS_API CudaBuild cuda_build();
+
+// Those of the catalog, as plans name them.
+QUANTOPS_API std::vector<std::string> kernel_names();
+
+// Whether QUANTOPS_LOG is set.
+QUANTOPS_API bool logs_plans();
 
 // Whether the kernel after an operator may start before the operator's results are written. It starts as
 // QUANTOPS_EARLY_LAUNCH says; the benchmark sets it, to time both ways in one process.

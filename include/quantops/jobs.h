@@ -1,74 +1,173 @@
-// The plain descriptions of work that the torch binding hands to a back end.
+// The plain description of work that the binding hands to a back end: a producer's values, into a sink.
+//
+// Each stage has parameters of its own type. Its `operands` shows `visit` every tensor that it addresses by
+// row, with the bits that a column takes there; `bits` is those of the job's values. Checking alignment and
+// merging rows need nothing more.
 #pragma once
+
+#include <optional>
+#include <variant>
 
 #include "quantops/activations.h"
 #include "quantops/layouts.h"
 
 namespace quantops {
 
-enum class Producer : uint8_t {
-  kLoad,
-  kActivation,
-  kGated,
-  kGatedResidual,     // second + x * factor
-  kRmsNorm,           // weights in `factor`
-  kAddRmsNorm,        // the same of x + second, which is also written to `sum`
-  kDequantize,        // x * scales
-  kDequantizeStatic,  // (x - offset) * factor
+// With `kIsElementwise`, a value depends only on the same place in each operand, so rows can be merged.
+namespace producers {
+
+struct Load {
+  static constexpr bool kIsElementwise = true;
+  Rows x;
+
+  void operands(int bits, auto& visit) { visit(x, bits); }
 };
 
-// Values of `rows` by `cols`, rounded to `dtype`. Each producer reads the fields that it needs.
-struct Source {
-  Producer producer = Producer::kLoad;
-  DType dtype = DType::kF32;
-  int64_t rows = 0;
-  int64_t cols = 0;
+// E4M3 codes, which stand for themselves, or with a global scale G for their values times 6 / G.
+struct LoadE4M3 {
+  static constexpr bool kIsElementwise = true;
   Rows x;
-  Rows second;
-  Rows sum;
-  Broadcast factor;
-  Broadcast offset;
-  RowMask mask;
+  GlobalScale global_scale;
 
-  Activation activation = Activation::kSilu;
-  bool has_limit = false;
-  float limit = 0;
-  float eps = 0;
+  void operands(int, auto& visit) { visit(x, E4M3::kBits), visit(global_scale); }
+};
 
-  DType element = DType::kE4M3;
+QUANTOPS_INLINE float e4m3_factor(GlobalScale global_scale, int64_t row) {
+  return global_scale.data ? E2M1::kLargest / global_scale.at(row) : 1.0f;
+}
+
+// Copies a stack of matrices whose columns, not rows, are adjacent in memory. It is only ever stored.
+struct Transpose {
+  static constexpr bool kIsElementwise = false;
+  Rows columns;  // those of each matrix in turn
+  int64_t matrix_rows;
+
+  void operands(int bits, auto& visit) { visit(columns, bits); }
+};
+
+struct Activate {
+  static constexpr bool kIsElementwise = true;
+  Rows x;
+  Activation function;
+
+  void operands(int bits, auto& visit) { visit(x, bits); }
+};
+
+// function(gate) * up, for an `x` that holds both and so is twice as wide as the job.
+struct Gated {
+  static constexpr bool kIsElementwise = false;
+  Rows x;
+  Activation function;
+  std::optional<float> limit;
+
+  void operands(int bits, auto& visit) { visit(x, bits); }
+};
+
+// residual + update * gate
+struct GatedResidual {
+  static constexpr bool kIsElementwise = true;
+  Rows update, residual;
+  Broadcast gate;
+
+  void operands(int bits, auto& visit) { visit(update, bits), visit(residual, bits), visit(gate); }
+};
+
+// The RMS norm of `x`, or of x + residual, which is also written to `sum`.
+struct Norm {
+  static constexpr bool kIsElementwise = false;
+  Rows x, residual, sum;
+  Broadcast weight;
+  float eps;
+
+  bool adds() const { return sum.data != nullptr; }
+  void operands(int bits, auto& visit) {
+    visit(x, bits), visit(residual, bits), visit(sum, bits), visit(weight);
+  }
+};
+
+// Each code times the scale of its tile.
+struct Decode {
+  static constexpr bool kIsElementwise = true;
+  Rows codes;
+  DType element;
   ScaleView scales;
   Tiling tiling;
   GlobalScale global_scale;
+
+  void operands(int, auto& visit) {
+    visit(codes, bits_of(element)), visit(scales, tiling), visit(global_scale);
+  }
 };
 
-// Codes with scales worked out from the values. A group may be empty, and then counts as zeros.
-struct Quantization {
+// (codes - zero_point) * scale
+struct DecodeStatic {
+  static constexpr bool kIsElementwise = true;
+  Rows codes;
+  DType element;
+  Broadcast scale, zero_point;
+
+  void operands(int, auto& visit) { visit(codes, bits_of(element)), visit(scale), visit(zero_point); }
+};
+
+}  // namespace producers
+
+namespace sinks {
+
+struct Store {
+  Rows output;
+
+  void operands(int bits, auto& visit) { visit(output, bits); }
+};
+
+// Codes with scales measured from the values. A group may be empty, and then counts as zeros.
+struct Quantize {
   Format format = Format::kFp8;
   ScaleOptions options;
   Tiling tiling;
   Rows codes;
-  ScaleView scales;
-  ScaleView offsets;
+  ScaleView scales, zero_points;
   ScalePadding padding;
   GlobalScale global_scale;
+
+  void operands(int, auto& visit) {
+    visit(codes, bits_of(spec_of(format).element)), visit(scales, tiling), visit(global_scale);
+    if (spec_of(format).has_zero_point) visit(zero_points, tiling);
+  }
 };
 
-// A group that is longer than its row is the row.
-QUANTOPS_INLINE int64_t group_size_of(const Source& source, const Quantization& job) {
-  return clamp<int64_t>(job.tiling.tile_cols, 1, at_least<int64_t>(source.cols, 1));
-}
-
-// Codes with scales and offsets that the caller gives.
-struct StaticQuantization {
-  DType element = DType::kInt8;
+// Codes with a scale and a zero point that the caller gives.
+struct QuantizeStatic {
+  DType element;
   Rows codes;
-  Broadcast scale;
-  Broadcast offset;
+  Broadcast scale, zero_point;
+
+  void operands(int, auto& visit) { visit(codes, bits_of(element)), visit(scale), visit(zero_point); }
 };
 
-// A source of E4M3 stands for its values times 6 / G under NVFP4, and for itself otherwise.
-QUANTOPS_INLINE float e4m3_source_factor(GlobalScale global_scale, int64_t row) {
-  return global_scale.values.data ? E2M1::kLargest / global_scale.at(row) : 1.0f;
-}
+}  // namespace sinks
+
+using AnyProducer = std::variant<producers::Load, producers::LoadE4M3, producers::Transpose,
+                                 producers::Activate, producers::Gated, producers::GatedResidual,
+                                 producers::Norm, producers::Decode, producers::DecodeStatic>;
+using AnySink = std::variant<sinks::Store, sinks::Quantize, sinks::QuantizeStatic>;
+
+// `rows` by `cols` values, which are rounded to `dtype` between the producer and the sink.
+struct Job {
+  DType dtype = DType::kF32;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  RowMask mask;
+  AnyProducer producer;
+  AnySink sink;
+
+  void operands(auto&& visit) {
+    const auto of_stage = [&](auto& stage) { stage.operands(bits_of(dtype), visit); };
+    std::visit(of_stage, producer);
+    std::visit(of_stage, sink);
+  }
+};
+
+// Joins runs of rows into longer ones, where they are adjacent in every operand and no result would change.
+void merge_rows(Job& job);
 
 }  // namespace quantops

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "quantops/formats.h"
-#include "quantops/views.h"
+#include "quantops/rows.h"
 
 namespace quantops {
 
@@ -17,7 +17,7 @@ inline constexpr int kSwizzleBlockBytes = 512;
 
 // Swizzled, `rows.stride` steps over 128 rows. Unless strided, `group_stride` steps over four groups.
 struct ScaleView {
-  BatchedRows rows;
+  SideRows rows;
   int64_t group_stride = 0;
   int64_t groups = 0;
   DType dtype = DType::kF32;
@@ -91,31 +91,29 @@ class ScalePadding {
     padding.used_rows_ = static_cast<int>(rows % kSwizzleRows);
     if (padding.used_rows_ == 0) return padding;
     padding.first_ = scales.rows.data + rows / kSwizzleRows * scales.rows.stride;
-    padding.pitch_ = 16;
     padding.pieces_ = scales.rows.stride / 16;
     return padding;
   }
 
-  // The gap after each column of a column-major layout.
+  // The gap after each column of a column-major layout, as single bytes.
   static ScalePadding of_columns(char* data, int64_t columns, int64_t used_bytes, int64_t pitch) {
     ScalePadding padding;
     padding.first_ = data + used_bytes;
     padding.pitch_ = pitch;
     padding.gap_bytes_ = static_cast<int>(pitch - used_bytes);
-    padding.pieces_ = padding.gap_bytes_ == 0 ? 0 : columns;
+    padding.pieces_ = padding.gap_bytes_ == 0 ? 0 : columns * kPiecesPerGap;
     return padding;
   }
 
   QUANTOPS_INLINE int64_t pieces() const { return pieces_; }
 
   QUANTOPS_INLINE void clear(int64_t piece) const {
-    char* start = first_ + pitch_ * piece;
     if (gap_bytes_ != 0) {
-      for (int byte = 0; byte < kWidestGap; ++byte) {
-        if (byte < gap_bytes_) start[byte] = 0;
-      }
+      const int byte = static_cast<int>(piece) & (kPiecesPerGap - 1);
+      if (byte < gap_bytes_) first_[static_cast<uint64_t>(piece) / kPiecesPerGap * pitch_ + byte] = 0;
       return;
     }
+    char* start = first_ + 16 * piece;
     const bool is_aligned = reinterpret_cast<uintptr_t>(start) % 4 == 0;
     for (int word = 0; word < 4; ++word) {
       if ((static_cast<int>(piece) & 31) + 32 * word < used_rows_) continue;
@@ -128,7 +126,7 @@ class ScalePadding {
   }
 
  private:
-  static constexpr int kWidestGap = 3 * sizeof(float);
+  static constexpr int kPiecesPerGap = 16;  // a gap is at most three floats
 
   char* first_ = nullptr;
   int64_t pieces_ = 0, pitch_ = 0;
@@ -142,6 +140,10 @@ struct Tiling {
   int64_t tile_rows = 1;
   int64_t tile_cols = 1;
 
+  // A tile that is wider than a row of `cols` is as wide as the row.
+  QUANTOPS_INLINE int64_t group_size(int64_t cols) const {
+    return clamp<int64_t>(tile_cols, 1, at_least<int64_t>(cols, 1));
+  }
   QUANTOPS_INLINE int64_t bands_per_batch() const { return ceil_div(batch_rows, tile_rows); }
   QUANTOPS_INLINE int64_t bands(int64_t rows) const { return rows / batch_rows * bands_per_batch(); }
 };
@@ -157,7 +159,7 @@ class Bands {
         by_tile_rows_(tile_rows_),
         by_per_batch_(per_batch_) {}
 
-  struct Span {
+  struct Extent {
     int64_t first_row;
     int64_t rows;
   };
@@ -168,7 +170,7 @@ class Bands {
     return batch * per_batch_ + by_tile_rows_.divide(row - batch * batch_rows_);
   }
 
-  QUANTOPS_INLINE Span span(int64_t band) const {
+  QUANTOPS_INLINE Extent rows_of(int64_t band) const {
     const int64_t batch = by_per_batch_.divide(band);
     const int64_t in_batch = (band - batch * per_batch_) * tile_rows_;
     return {batch * batch_rows_ + in_batch, at_most(tile_rows_, batch_rows_ - in_batch)};

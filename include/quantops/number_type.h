@@ -16,6 +16,14 @@ QUANTOPS_INLINE constexpr int bytes_of(DType type) {
   return type == DType::kF16 || type == DType::kBF16 ? 2 : 1;
 }
 
+QUANTOPS_INLINE constexpr int bits_of(DType type) { return type == DType::kE2M1 ? 4 : 8 * bytes_of(type); }
+
+inline const char* name_of(DType type) {
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "E4M3",  "E5M2",
+                                    "E2M1",    "E8M0",    "int8",     "uint8", "int32"};
+  return kNames[static_cast<int>(type)];
+}
+
 template <class Type>
 inline constexpr int kPerWord = 32 / Type::kBits;
 

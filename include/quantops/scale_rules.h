@@ -6,13 +6,13 @@
 namespace quantops {
 
 // Magnitudes as float bits, which order like the floats and put Inf and NaN last.
-// Rules without an offset keep the largest magnitude of either sign in `above`.
+// Rules without a zero point keep the largest magnitude of either sign in `above`.
 struct Range {
   uint32_t above = 0;
   uint32_t below = 0;
 
-  QUANTOPS_INLINE uint32_t magnitude() const { return at_least(above, below); }
-  QUANTOPS_INLINE bool is_finite() const { return magnitude() < kInfinityBits; }
+  QUANTOPS_INLINE uint32_t amax() const { return at_least(above, below); }
+  QUANTOPS_INLINE bool is_finite() const { return amax() < kInfinityBits; }
 
   QUANTOPS_INLINE void merge(Range other) {
     above = at_least(above, other.above);
@@ -24,7 +24,7 @@ struct Scale {
   float value;      // what the values are divided by
   uint32_t stored;  // what the scale tensor holds
   bool is_usable;   // if not, the codes are zero bytes
-  float offset = 0;
+  float zero_point = 0;
 };
 
 struct E8M0 {
@@ -38,6 +38,12 @@ struct E8M0 {
 };
 
 enum class Rounding : uint8_t { kExact, kCeil, kFloor, kEven };
+
+// A value of the `scale_rule` argument.
+struct NamedRule {
+  const char* name;
+  Rounding rounding;
+};
 
 // The run-time half of a rule. It costs once a group, and keeps the number of kernels down.
 struct ScaleOptions {
@@ -93,19 +99,26 @@ QUANTOPS_INLINE Scale scale_in(DType dtype, float value, bool is_finite) {
   return scale_in_16_bits<F16>(value, is_finite);
 }
 
-// A back end that has checked the operands' range can pass a rule a quicker way to the same quotient.
+// With such an `eps` or global scale, a group's scale is far from overflow and underflow, or zero.
+QUANTOPS_INLINE bool is_moderate(float value) { return is_between(value, 0x1p-48f, 0x1p48f); }
+
+// A back end that has checked the operands' range can pass a rule a faster way to the same quotient.
 struct TrueDivision {
   static QUANTOPS_INLINE float divide(float dividend, float divisor) { return dividend / divisor; }
 };
 
 struct RuleDefaults {
-  static constexpr bool kHasOffset = false;
+  static constexpr DType kScaleType = DType::kF32;
+  static constexpr NamedRule kNames[] = {{"exact", Rounding::kExact}};
+  static constexpr bool kHasZeroPoint = false;
   static constexpr bool kHasGlobalScale = false;
   static constexpr bool kIsAlwaysPowerOfTwo = false;
 };
 
 // `exact` and `ceil` for FP8 and INT8, and the symmetric dynamic scale.
 struct SymmetricRule : RuleDefaults {
+  static constexpr NamedRule kNames[] = {{"exact", Rounding::kExact}, {"ceil", Rounding::kCeil}};
+
   template <class Element, class Division = TrueDivision>
   static QUANTOPS_INLINE Scale scale(Range range, const ScaleOptions& options, float) {
     const bool is_finite = range.is_finite();
@@ -124,21 +137,24 @@ struct SymmetricRule : RuleDefaults {
 };
 
 struct AsymmetricRule : RuleDefaults {
-  static constexpr bool kHasOffset = true;
+  static constexpr bool kHasZeroPoint = true;
 
   template <class Element>
   static QUANTOPS_INLINE Scale scale(Range range, const ScaleOptions& options, float) {
     const float below = from_bits(range.below);
     const float step = at_most((from_bits(range.above) + below) / 255.0f, float{kLargestFloat});
     Scale scale = scale_in(options.dtype, step, range.is_finite());
-    const float offset = round_to_integer(Element::kLowest + below / scale.value);
-    scale.offset = scale.is_usable ? at_most(offset, float{Element::kLargest}) : 0.0f;
+    const float zero_point = round_to_integer(Element::kLowest + below / scale.value);
+    scale.zero_point = scale.is_usable ? at_most(zero_point, float{Element::kLargest}) : 0.0f;
     return scale;
   }
 };
 
 // `ceil`, `floor` and `even` for the MX formats.
 struct MxRule : RuleDefaults {
+  static constexpr DType kScaleType = DType::kE8M0;
+  static constexpr NamedRule kNames[] = {
+      {"ceil", Rounding::kCeil}, {"floor", Rounding::kFloor}, {"even", Rounding::kEven}};
   static constexpr bool kIsAlwaysPowerOfTwo = true;
 
   template <class Element>
@@ -154,6 +170,8 @@ struct MxRule : RuleDefaults {
 };
 
 struct Nvfp4Rule : RuleDefaults {
+  static constexpr DType kScaleType = DType::kE4M3;
+  static constexpr NamedRule kNames[] = {{"nvfp4", Rounding::kExact}};
   static constexpr bool kHasGlobalScale = true;
 
   static QUANTOPS_INLINE bool is_valid(float global) { return to_bits(global) - 1 < kInfinityBits - 1; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdexcept>
+#include <type_traits>
 
 #include "quantops/bits.h"
 
@@ -23,5 +24,17 @@ template <class... Types, class Id, class Visitor>
 void select(List<Types...> list, Id id, Visitor&& visit) {
   if (!try_select(list, id, visit)) throw std::logic_error("quantops: no kernel was built for this case");
 }
+
+// The same when compiling.
+template <auto Id, class First, class... Others>
+constexpr auto member_with(List<First, Others...>) {
+  if constexpr (First::kId == Id)
+    return std::type_identity<First>{};
+  else
+    return member_with<Id>(List<Others...>{});
+}
+
+template <class Types, auto Id>
+using Selected = typename decltype(member_with<Id>(Types{}))::type;
 
 }  // namespace quantops

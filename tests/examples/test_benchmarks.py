@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import calls, checks, counters, formulas, targets, works
+from benchmarks import calls, checks, counters, formulas, targets, views, workloads
 from benchmarks.cases import Case, all_cases
 from benchmarks.report import CHART, write_report
 from benchmarks.results import FLOOR, OURS, Record, Results
@@ -25,13 +25,13 @@ REPOSITORY = Path(__file__).parents[2]
 def small(case):
     """More than one band of 128 rows, and a width that keeps the case's alignment."""
     rows = 160 + case.rows % 2 if case.rows > 256 else case.rows
-    return replace(case, rows=rows, work=replace(case.work, width=256 + case.work.width % 256))
+    return replace(case, rows=rows, workload=replace(case.workload, width=256 + case.workload.width % 256))
 
 
 def run(case, device):
     torch.manual_seed(0)
     arguments = case.arguments(device)
-    return arguments, calls.results_of(case.work, arguments)
+    return arguments, calls.results_of(case.workload, arguments)
 
 
 CHECKED = [
@@ -49,18 +49,32 @@ def test_cases_have_distinct_names():
 @pytest.mark.parametrize("case", CHECKED, ids=lambda case: f"{case.name}, {case.rows} rows")
 def test_check_passes_right_results_and_fails_wrong_ones(case, device):
     arguments, results = run(case, device)
-    checks.check(case.work, arguments, results)
+    checks.check(case.workload, arguments, results)
     as_bits(results[0]).bitwise_not_()
     with pytest.raises(AssertionError):
-        checks.check(case.work, arguments, results)
+        checks.check(case.workload, arguments, results)
+
+
+@pytest.mark.parametrize(
+    "view", [*views.VIEWS, *views.SMALL_LAST_DIMENSIONS], ids=lambda view: view.workload.name
+)
+def test_views_are_checked_whole(view, device):
+    # One image, or a few tokens.
+    case = Case("views", view.workload, {256: 3136, 3136: 256}.get(view.workload.width, 36))
+    arguments = case.arguments(device)
+    check, results = checks.checker(case, arguments), calls.results_of(case.workload, arguments)
+    check(results)
+    as_bits(results[0]).bitwise_not_()
+    with pytest.raises(AssertionError):
+        check(results)
 
 
 @pytest.mark.parametrize("rows", [1, 256])
-@pytest.mark.parametrize("name", works.TABLE)
+@pytest.mark.parametrize("name", workloads.TABLE)
 def test_plain_formula_does_the_operators_work(name, rows):
-    work = replace(works.TABLE[name], width=512)
-    arguments, results = run(Case("table", work, rows), "cpu")
-    plain = calls.tensors_in(getattr(formulas, work.operator)(*arguments))
+    workload = replace(workloads.TABLE[name], width=512)
+    arguments, results = run(Case("table", workload, rows), "cpu")
+    plain = calls.tensors_in(getattr(formulas, workload.operator)(*arguments))
     for ours, theirs in zip(results, plain, strict=True):
         assert (theirs.shape, theirs.nbytes) == (ours.shape, ours.nbytes)
         if ours.element_size() == 1:
@@ -73,7 +87,7 @@ def made_up_results(ours, floor, peer):
     results = Results("a made-up device", [])
     for case in all_cases():
         record = Record(
-            case.suite, case.name, case.rows, case.work.width, case.floor_target, case.peer_target
+            case.suite, case.name, case.rows, case.workload.width, case.floor_target, case.peer_target
         )
         record.us = {OURS: ours, FLOOR: floor} | ({"torch.compile": peer} if peer else {})
         if case.suite != "host":

@@ -1,8 +1,8 @@
-// Checks the GPU's quick divisions against true division, for every significand. Exponents only shift the
+// Checks the GPU's fast divisions against true division, for every significand. Exponents only shift the
 // results.
 #include <cstdio>
 
-#include "cuda/division.cuh"
+#include "cuda/primitives/division.cuh"
 
 namespace {
 

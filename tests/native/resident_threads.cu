@@ -1,5 +1,5 @@
 // ptxas warns of a kernel that asks for more resident threads than its architecture has.
-#include "cuda/launch.cuh"
+#include "cuda/primitives/threads.cuh"
 
 constexpr int kThreads = 128, kBlocks = quantops::cuda::blocks_with_registers(kThreads, 16);
 

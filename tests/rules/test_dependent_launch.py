@@ -115,6 +115,10 @@ def calls_of_each_kernel_shape():
         "tiles": make_call("quantize_tiles", x(256, 512)),
         "spans": make_call("dynamic_quantize_symmetric", x(64, 4096), []),
         "short columns": make_call("dynamic_quantize_symmetric", x(64, 4096), [0]),
+        "thin columns": make_call("dynamic_quantize_symmetric", x(512, 4, 64), [1]),
+        "a narrow band": make_call("dynamic_quantize_symmetric", x(50000, 3), [0]),
+        "strided rows": make_call("rms_norm", x(16, 48, 128)[:, :32], x(128), 1e-6),
+        "transposed": make_call("quantize_groups", x(256, 512).T, "fp8"),
         "tall columns": make_call("dynamic_quantize_symmetric", x(2048, 512), [0]),
     }
 

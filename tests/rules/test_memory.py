@@ -132,7 +132,7 @@ def test_aligned_row_strides_need_no_copy(device):
             while event.cpu_parent is not None:
                 event = event.cpu_parent
             copiers.add(event.name)
-    # Reduced axes that lie apart are gathered first, whatever their strides.
+    # A kept axis between reduced ones has to be adjacent to the last.
     assert copiers <= {"dynamic_quantize_asymmetric-axes"}
 
 

@@ -9,26 +9,26 @@
 namespace quantops::cpu::QUANTOPS_ISA {
 namespace {
 
-constexpr int64_t kSpanWidth = 16 * kBlock;
+constexpr int64_t kRunWidth = 16 * kBlock;
 
 template <class Element>
-void quantize_static_span(const Source& source, const StaticQuantization& job, Span span) {
-  const RowProducer producer(source, span.row);
-  Block values, scales, offsets;
-  for_each_block(span, [&](int64_t col, int64_t count) {
+void quantize_static_run(const Job& job, const sinks::QuantizeStatic& sink, Run run) {
+  const RowProducer producer(job, run.row);
+  Block values, scales, zero_points;
+  for_each_block(run, [&](int64_t col, int64_t count) {
     producer.produce(col, count, values);
     const auto refresh = [&](const Broadcast& operand, float* block) {
-      if (operand.is_per_column || col == span.begin) widen(operand, span.row, col, count, block);
+      if (operand.is_per_column || col == run.begin) widen(operand, run.row, col, count, block);
     };
-    refresh(job.scale, scales);
-    if constexpr (kIsInteger<Element>) refresh(job.offset, offsets);
-    const Stream<Element> codes(job.codes.at<Element>(span.row, 0), col);
+    refresh(sink.scale, scales);
+    if constexpr (kIsInteger<Element>) refresh(sink.zero_point, zero_points);
+    const Stream<Element> codes(sink.codes.at(run.row), col);
     for_each_vector(count, [&, codes](int64_t i, auto lanes) {
       Floats quotients = load(values + i, lanes) / load(scales + i, lanes);
       if constexpr (kIsInteger<Element>) {
-        const Floats offset = load(offsets + i, lanes);
+        const Floats zero_point = load(zero_points + i, lanes);
         quotients = from_lanes<Floats>(
-            [&](int lane) { return add_offset(zero_if_nan(quotients[lane]), offset[lane]); });
+            [&](int lane) { return add_zero_point(zero_if_nan(quotients[lane]), zero_point[lane]); });
       }
       codes.write(i, lanes, quotients);
     });
@@ -37,25 +37,24 @@ void quantize_static_span(const Source& source, const StaticQuantization& job, S
 
 }  // namespace
 
-void store(const Source& source, Rows output, Runtime& runtime) {
-  const int64_t width = needs_whole_rows(source) ? source.cols : kSpanWidth;
-  const auto store_span = [&](Span span) {
-    char* row = output.data + span.row * output.stride;
-    if (source.mask.skips(span.row)) {
-      const int size = bytes_of(source.dtype);
-      if (source.mask.fills) std::memset(row + span.begin * size, 0, (span.end - span.begin) * size);
+void store(const Job& job, const sinks::Store& sink, Runtime& runtime) {
+  const auto store_run = [&](Run run) {
+    char* row = sink.output.at(run.row);
+    if (job.mask.skips(run.row)) {
+      const int size = bytes_of(job.dtype);
+      if (job.mask.fills) std::memset(row + run.begin * size, 0, (run.end - run.begin) * size);
       return;
     }
-    const RowProducer producer(source, span.row);
-    for_each_block(span, [&](int64_t col, int64_t count) { producer.store(col, count, row); });
+    const RowProducer producer(job, run.row);
+    for_each_block(run, [&](int64_t col, int64_t count) { producer.store(col, count, row); });
   };
-  for_each_span(runtime, source, width, [&] { return store_span; });
+  for_each_run(runtime, job, run_width(job, kRunWidth), [&] { return store_run; });
 }
 
-void quantize_static(const Source& source, const StaticQuantization& job, Runtime& runtime) {
-  select(ByteElements{}, job.element, [&]<class Element>(Element) {
-    const auto quantize_span = [&](Span span) { quantize_static_span<Element>(source, job, span); };
-    for_each_span(runtime, source, kSpanWidth, [&] { return quantize_span; });
+void quantize_static(const Job& job, const sinks::QuantizeStatic& sink, Runtime& runtime) {
+  select(ByteElements{}, sink.element, [&]<class Element>(Element) {
+    const auto quantize_run = [&](Run run) { quantize_static_run<Element>(job, sink, run); };
+    for_each_run(runtime, job, run_width(job, kRunWidth), [&] { return quantize_run; });
   });
 }
 

@@ -7,7 +7,7 @@ namespace quantops::cpu::QUANTOPS_ISA {
 
 template <class Format>
 QUANTOPS_INLINE Range range_of(const float* values, int64_t count) {
-  if constexpr (Format::Rule::kHasOffset) {
+  if constexpr (Format::Rule::kHasZeroPoint) {
     // As integers, the signed maximum is the largest positive value and the unsigned one the most negative.
     int32_t positive = 0;
     uint32_t negative = ~kMagnitudeMask;
@@ -30,7 +30,7 @@ QUANTOPS_INLINE Words larger(Words a, Words b) { return a > b ? a : b; }
 template <class Format>
 QUANTOPS_INLINE void widen_ranges(Words& above, Words& below, Floats values) {
   const Words magnitudes = Words(values) & kMagnitudeMask;
-  if constexpr (Format::Rule::kHasOffset) {
+  if constexpr (Format::Rule::kHasZeroPoint) {
     above = larger(above, Words(values) == magnitudes ? magnitudes : 0);
     below = larger(below, Words(values) == magnitudes ? 0 : magnitudes);
   } else {
@@ -54,14 +54,14 @@ class Ranges {
       for (int64_t i = 0; i < size; i += kLanes)
         widen_ranges<Format>(above, below, load(values + g * size + i, kWhole));
       std::memcpy(above_ + g * kLanes, &above, sizeof above);
-      if constexpr (Format::Rule::kHasOffset) std::memcpy(below_ + g * kLanes, &below, sizeof below);
+      if constexpr (Format::Rule::kHasZeroPoint) std::memcpy(below_ + g * kLanes, &below, sizeof below);
     }
     merge_lanes(above_, groups);
-    if constexpr (Format::Rule::kHasOffset) merge_lanes(below_, groups);
+    if constexpr (Format::Rule::kHasZeroPoint) merge_lanes(below_, groups);
   }
 
   QUANTOPS_INLINE Range operator[](int64_t g) const {
-    return {above_[g], Format::Rule::kHasOffset ? below_[g] : 0};
+    return {above_[g], Format::Rule::kHasZeroPoint ? below_[g] : 0};
   }
 
  private:
@@ -96,23 +96,23 @@ class Scales {
       operands_[i] = Rule::inverse(scale);
     else
       operands_[i] = scale.value;
-    if constexpr (Rule::kHasOffset) offsets_[i] = scale.offset;
+    if constexpr (Rule::kHasZeroPoint) zero_points_[i] = scale.zero_point;
     masks_[i] = -uint32_t{scale.is_usable};
   }
 
   // The value to cast. Every element casts +0 to a zero byte.
   QUANTOPS_INLINE float apply(int64_t i, float value) const {
     value = Rule::kIsAlwaysPowerOfTwo ? value * operands_[i] : value / operands_[i];
-    if constexpr (Rule::kHasOffset) value = add_offset(value, offsets_[i]);
+    if constexpr (Rule::kHasZeroPoint) value = add_zero_point(value, zero_points_[i]);
     return from_bits(to_bits(value) & masks_[i]);
   }
 
-  QUANTOPS_INLINE float offset(int64_t i) const { return Rule::kHasOffset ? offsets_[i] : 0; }
+  QUANTOPS_INLINE float zero_point(int64_t i) const { return Rule::kHasZeroPoint ? zero_points_[i] : 0; }
 
  private:
   using Rule = typename Format::Rule;
 
-  alignas(kCacheLine) float operands_[Count], offsets_[Count];
+  alignas(kCacheLine) float operands_[Count], zero_points_[Count];
   alignas(kCacheLine) uint32_t masks_[Count];
 };
 
@@ -121,11 +121,20 @@ inline void apply_clamp(float* values, int64_t count, const ScaleOptions options
   for (int64_t i = 0; i < count; ++i) values[i] = clamp(values[i], options.qmin, options.qmax);
 }
 
+// It holds copies of the views, which a loop then need not reload after every scale that it stores.
 template <class Format>
-QUANTOPS_INLINE void store_scale(const Quantization& job, int64_t band, int64_t group, uint32_t stored,
-                                 float offset) {
-  job.scales.store(band, group, stored);
-  if constexpr (Format::Rule::kHasOffset) job.offsets.store(band, group, static_cast<int32_t>(offset));
-}
+class ScaleWriter {
+ public:
+  explicit ScaleWriter(const sinks::Quantize& sink) : scales_(sink.scales), zero_points_(sink.zero_points) {}
+
+  QUANTOPS_INLINE void write(int64_t band, int64_t group, uint32_t stored, float zero_point) const {
+    scales_.store(band, group, stored);
+    if constexpr (Format::Rule::kHasZeroPoint)
+      zero_points_.store(band, group, static_cast<int32_t>(zero_point));
+  }
+
+ private:
+  ScaleView scales_, zero_points_;
+};
 
 }  // namespace quantops::cpu::QUANTOPS_ISA

@@ -12,11 +12,14 @@ inline constexpr int64_t kBlock = 1024;
 inline constexpr size_t kCacheLine = 64;
 using Block [[gnu::aligned(kCacheLine)]] = float[kBlock];
 
-void store(const Source& source, Rows output, Runtime& runtime);
-void quantize(const Source& source, const Quantization& job, Runtime& runtime);
-void quantize_static(const Source& source, const StaticQuantization& job, Runtime& runtime);
+void store(const Job& job, const sinks::Store& sink, Runtime& runtime);
+void quantize_static(const Job& job, const sinks::QuantizeStatic& sink, Runtime& runtime);
+void quantize_groups(const Job& job, const sinks::Quantize& sink, Runtime& runtime);
 
 // For scales that are shared by several rows, or by more values than are worth keeping in a buffer.
-void quantize_in_two_passes(const Source& source, const Quantization& job, Runtime& runtime);
+void quantize_tiles(const Job& job, const producers::Load& loaded, const sinks::Quantize& sink,
+                    Runtime& runtime);
+void transpose(const Job& job, const producers::Transpose& transposed, const sinks::Store& sink,
+               Runtime& runtime);
 
 }  // namespace quantops::cpu::QUANTOPS_ISA

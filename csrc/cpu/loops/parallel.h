@@ -18,28 +18,28 @@ void parallel_for(Runtime& runtime, int64_t count, int64_t unit_size, Body body)
 }
 
 // Columns [begin, end) of one row.
-struct Span {
+struct Run {
   int64_t row, begin, end;
 };
 
-// Cuts every row into spans of `width` columns. `make_worker()` gives a thread its function of a Span.
+// Cuts every row into runs of `width` columns. `make_worker()` gives a thread its function of a Run.
 template <class MakeWorker>
-void for_each_span(Runtime& runtime, const Source& source, int64_t width, MakeWorker make_worker) {
-  const int64_t per_row = at_least<int64_t>(ceil_div(source.cols, width), 1);
-  parallel_for(runtime, source.rows * per_row, at_most(width, source.cols), [&](int64_t begin, int64_t end) {
+void for_each_run(Runtime& runtime, const Job& job, int64_t width, MakeWorker make_worker) {
+  const int64_t per_row = at_least<int64_t>(ceil_div(job.cols, width), 1);
+  parallel_for(runtime, job.rows * per_row, at_most(width, job.cols), [&](int64_t begin, int64_t end) {
     auto worker = make_worker();
     int64_t row = begin / per_row, part = begin % per_row;
     for (int64_t unit = begin; unit < end; ++unit) {
-      worker(Span{row, part * width, at_most((part + 1) * width, source.cols)});
+      worker(Run{row, part * width, at_most((part + 1) * width, job.cols)});
       if (++part == per_row) part = 0, ++row;
     }
   });
 }
 
-// Calls body(col, count) on the blocks of a span.
+// Calls body(col, count) on the blocks of a run.
 template <class Body>
-void for_each_block(Span span, Body body, int64_t block = kBlock) {
-  for (int64_t col = span.begin; col < span.end; col += block) body(col, at_most(block, span.end - col));
+void for_each_block(Run run, Body body, int64_t block = kBlock) {
+  for (int64_t col = run.begin; col < run.end; col += block) body(col, at_most(block, run.end - col));
 }
 
 }  // namespace quantops::cpu::QUANTOPS_ISA

@@ -30,93 +30,54 @@ double sum_of_squares(Stream<Type> stream, int64_t count) {
   return sums[0];
 }
 
-char* row_of(Rows rows, int64_t row) { return rows.data + row * rows.stride; }
+// At most a block of one row.
+struct Place {
+  int64_t row, col, count;
+  int64_t cols;
+  float inverse_rms;
 
-}  // namespace
+  template <class Type>
+  Stream<Type> in(const Rows& rows) const {
+    return {rows.at(row), col};
+  }
+};
 
-RowProducer::RowProducer(const Source& source, int64_t row)
-    : source_(source), row_(row), x_(row_of(source.x, row)) {
-  if (needs_whole_rows(source))
-    select(FloatTypes{}, source.dtype, [&]<class Type>(Type) { start_norm<Type>(); });
-}
-
-template <class Type>
-void RowProducer::start_norm() {
-  const bool adds = source_.producer == Producer::kAddRmsNorm;
-  char* normalized = adds ? row_of(source_.sum, row_) : x_;
-  double total = 0;
-  for_each_block({row_, 0, source_.cols}, [&](int64_t col, int64_t count) {
-    const Stream<Type> sum(normalized, col);
-    if (adds) {
-      const Stream<Type> x(x_, col), residual(row_of(source_.second, row_), col);
-      for_each_vector(count, [=](int64_t i, auto lanes) {
-        sum.write(i, lanes, x.read(i, lanes) + residual.read(i, lanes));
-      });
-    }
-    total += sum_of_squares(sum, count);
-  });
-  x_ = normalized;
-  inverse_rms_ =
-      static_cast<float>(1 / __builtin_sqrt(total / static_cast<double>(source_.cols) + source_.eps));
-}
-
+// Calls body(stream) with a side operand, in `Type` or float32.
 template <class Type, class Body>
-void RowProducer::with_factor(int64_t col, int64_t count, Body body) const {
-  const Broadcast& factor = source_.factor;
-  if (factor.is_per_column && factor.dtype == Type::kId) return body(Stream<Type>(factor.rows.at(row_), col));
+void with_stream(const Broadcast& operand, const Place& place, Body body) {
+  if (operand.is_per_column && operand.dtype == Type::kId)
+    return body(Stream<Type>(operand.rows.at(place.row), place.col));
   Block widened;
-  widen(factor, row_, col, count, widened);
+  widen(operand, place.row, place.col, place.count, widened);
   body(Stream<F32>(reinterpret_cast<char*>(widened), 0));
 }
 
-template <class Type, class Function, class Sink>
-void RowProducer::gate(int64_t col, int64_t count, Sink sink) const {
-  const auto run = [&](auto gates, auto ups) {
-    const auto plain = [=](int64_t i, auto lanes) {
-      const Floats gate = gates.read(i, lanes), up = ups.read(i, lanes);
-      return from_lanes<Floats>([&](int lane) { return apply_gated<Function>(gate[lane], up[lane]); });
-    };
-    if (!source_.has_limit) return map_vectors(count, plain, sink);
-    for_each_vector(count, [=, limit = source_.limit](int64_t i, auto lanes) {
-      const Floats gate = gates.read(i, lanes), up = ups.read(i, lanes);
-      sink(i, lanes, from_lanes<Floats>([&](int lane) {
-             float limited_gate = gate[lane], limited_up = up[lane];
-             apply_limit(limited_gate, limited_up, limit);
-             return apply_gated<Function>(limited_gate, limited_up);
-           }));
-    });
-  };
-  if constexpr (Function::kInterleaved) {
-    alignas(Block) float pairs[2 * kBlock];
-    Block gates, ups;
-    widen(Type::kId, x_, 2 * col, 2 * count, pairs);
-    for (int64_t i = 0; i < count; ++i) gates[i] = pairs[2 * i], ups[i] = pairs[2 * i + 1];
-    run(Stream<F32>(reinterpret_cast<char*>(gates), 0), Stream<F32>(reinterpret_cast<char*>(ups), 0));
-  } else {
-    run(Stream<Type>(x_, col), Stream<Type>(x_, source_.cols + col));
-  }
+// A producer has one of two functions, whose values are not yet rounded. `fill` writes them to a block.
+// `emit` calls sink(index, lanes, values) on each vector, so that they can stay in registers.
+
+void fill(const producers::Load& producer, const Place& place, DType dtype, float* values) {
+  widen(dtype, producer.x.at(place.row), place.col, place.count, values);
 }
 
-template <class Type, class Sink>
-void RowProducer::add_gated(int64_t col, int64_t count, Sink sink) const {
-  const Stream<Type> update(x_, col), residual(row_of(source_.second, row_), col);
-  const bool rounds = source_.factor.dtype == Type::kId;
-  with_factor<Type>(col, count, [&](auto gate) {
-    for_each_vector(count, [=](int64_t i, auto lanes) {
-      const Floats product = update.read(i, lanes) * gate.read(i, lanes);
-      sink(i, lanes, (rounds ? round_to<Type>(product) : product) + residual.read(i, lanes));
-    });
-  });
+void fill(const producers::LoadE4M3& producer, const Place& place, DType, float* values) {
+  widen(DType::kE4M3, producer.x.at(place.row), place.col, place.count, values);
+  const float factor = producers::e4m3_factor(producer.global_scale, place.row);
+  for (int64_t i = 0; i < place.count; ++i) values[i] *= factor;
 }
 
-void RowProducer::dequantize(int64_t col, int64_t count, float* __restrict values) const {
-  const Tiling& tiling = source_.tiling;
-  const int64_t band = tiling.tile_rows == 1 ? row_
-                                             : row_ / tiling.batch_rows * tiling.bands_per_batch() +
-                                                   row_ % tiling.batch_rows / tiling.tile_rows;
-  const ScaleView& scales = source_.scales;
-  const float global = source_.global_scale.at(row_);
-  widen(source_.element, x_, col, count, values);
+void fill(const producers::Transpose&, const Place&, DType, float*) {
+  throw std::logic_error("quantops: a transposition has no rows to produce");
+}
+
+void fill(const producers::Decode& producer, const Place& place, DType, float* __restrict values) {
+  const Tiling& tiling = producer.tiling;
+  const int64_t row = place.row, col = place.col, count = place.count;
+  const int64_t band = tiling.tile_rows == 1 ? row
+                                             : row / tiling.batch_rows * tiling.bands_per_batch() +
+                                                   row % tiling.batch_rows / tiling.tile_rows;
+  const ScaleView& scales = producer.scales;
+  const float global = producer.global_scale.at(row);
+  widen(producer.element, producer.codes.at(row), col, count, values);
   int64_t i = 0;
   for (int64_t group = col / tiling.tile_cols; i < count; ++group) {
     // The spare nibble of an odd FP4 row can lie past the last group.
@@ -126,73 +87,150 @@ void RowProducer::dequantize(int64_t col, int64_t count, float* __restrict value
   }
 }
 
-void RowProducer::dequantize_static(int64_t col, int64_t count, float* __restrict values) const {
+void fill(const producers::DecodeStatic& producer, const Place& place, DType, float* __restrict values) {
+  const int64_t row = place.row, col = place.col, count = place.count;
   Block other;
-  widen(source_.element, x_, col, count, values);
-  if (source_.offset.is_present()) {
-    widen(source_.offset, row_, col, count, other);
+  widen(producer.element, producer.codes.at(row), col, count, values);
+  if (producer.zero_point.is_present()) {
+    widen(producer.zero_point, row, col, count, other);
     for (int64_t i = 0; i < count; ++i) values[i] -= other[i];
   }
-  widen(source_.factor, row_, col, count, other);
+  widen(producer.scale, row, col, count, other);
   for (int64_t i = 0; i < count; ++i) values[i] *= other[i];
 }
 
+template <class Producer>
+concept Fills = requires(const Producer& producer, Place place, float* values) {
+  fill(producer, place, DType::kF32, values);
+};
+
 template <class Type, class Sink>
-void RowProducer::compute(int64_t col, int64_t count, Sink sink) const {
-  Block decoded;
-  switch (source_.producer) {
-    case Producer::kActivation:
-      return select(Activations{}, source_.activation, [&]<class Function>(Function) {
-        for_each_vector(count, [=, x = Stream<Type>(x_, col)](int64_t i, auto lanes) {
-          const Floats values = x.read(i, lanes);
-          sink(i, lanes, from_lanes<Floats>([&](int lane) { return Function::apply(values[lane]); }));
-        });
+void emit(const Fills auto& producer, const Place& place, Sink sink) {
+  Block values;
+  fill(producer, place, Type::kId, values);
+  for_each_vector(place.count, [&, sink](int64_t i, auto lanes) { sink(i, lanes, load(values + i, lanes)); });
+}
+
+template <class Type, class Sink>
+void emit(const producers::Activate& producer, const Place& place, Sink sink) {
+  select(Activations{}, producer.function, [&]<class Function>(Function) {
+    for_each_vector(place.count, [=, x = place.in<Type>(producer.x)](int64_t i, auto lanes) {
+      const Floats values = x.read(i, lanes);
+      sink(i, lanes, from_lanes<Floats>([&](int lane) { return Function::apply(values[lane]); }));
+    });
+  });
+}
+
+template <class Function, class Halves, class Sink>
+void emit_gated(Halves gates, Halves ups, std::optional<float> limit, int64_t count, Sink sink) {
+  const auto plain = [=](int64_t i, auto lanes) {
+    const Floats gate = gates.read(i, lanes), up = ups.read(i, lanes);
+    return from_lanes<Floats>([&](int lane) { return apply_gated<Function>(gate[lane], up[lane]); });
+  };
+  if (!limit) return map_vectors(count, plain, sink);
+  for_each_vector(count, [=, bound = *limit](int64_t i, auto lanes) {
+    const Floats gate = gates.read(i, lanes), up = ups.read(i, lanes);
+    sink(i, lanes, from_lanes<Floats>([&](int lane) {
+           float limited_gate = gate[lane], limited_up = up[lane];
+           apply_limit(limited_gate, limited_up, bound);
+           return apply_gated<Function>(limited_gate, limited_up);
+         }));
+  });
+}
+
+template <class Type, class Sink>
+void emit(const producers::Gated& producer, const Place& place, Sink sink) {
+  char* x = producer.x.at(place.row);
+  const int64_t col = place.col, count = place.count;
+  select(GatedActivations{}, producer.function, [&]<class Function>(Function) {
+    if constexpr (Function::kInterleaved) {
+      alignas(Block) float pairs[2 * kBlock];
+      Block gates, ups;
+      widen(Type::kId, x, 2 * col, 2 * count, pairs);
+      for (int64_t i = 0; i < count; ++i) gates[i] = pairs[2 * i], ups[i] = pairs[2 * i + 1];
+      emit_gated<Function>(Stream<F32>(reinterpret_cast<char*>(gates), 0),
+                           Stream<F32>(reinterpret_cast<char*>(ups), 0), producer.limit, count, sink);
+    } else {
+      emit_gated<Function>(Stream<Type>(x, col), Stream<Type>(x, place.cols + col), producer.limit, count,
+                           sink);
+    }
+  });
+}
+
+template <class Type, class Sink>
+void emit(const producers::GatedResidual& producer, const Place& place, Sink sink) {
+  const Stream<Type> update = place.in<Type>(producer.update), residual = place.in<Type>(producer.residual);
+  const bool rounds = producer.gate.dtype == Type::kId;
+  with_stream<Type>(producer.gate, place, [&](auto gate) {
+    for_each_vector(place.count, [=](int64_t i, auto lanes) {
+      const Floats product = update.read(i, lanes) * gate.read(i, lanes);
+      sink(i, lanes, (rounds ? round_to<Type>(product) : product) + residual.read(i, lanes));
+    });
+  });
+}
+
+const Rows& normalized_rows(const producers::Norm& norm) { return norm.adds() ? norm.sum : norm.x; }
+
+// Also writes the row's `sum`.
+template <class Type>
+float find_inverse_rms(const producers::Norm& norm, int64_t row, int64_t cols) {
+  double total = 0;
+  for_each_block({row, 0, cols}, [&](int64_t col, int64_t count) {
+    const Stream<Type> sum(normalized_rows(norm).at(row), col);
+    if (norm.adds()) {
+      const Stream<Type> x(norm.x.at(row), col), residual(norm.residual.at(row), col);
+      for_each_vector(count, [=](int64_t i, auto lanes) {
+        sum.write(i, lanes, x.read(i, lanes) + residual.read(i, lanes));
       });
-    case Producer::kGated:
-      return select(GatedActivations{}, source_.activation,
-                    [&]<class Function>(Function) { gate<Type, Function>(col, count, sink); });
-    case Producer::kGatedResidual:
-      return add_gated<Type>(col, count, sink);
-    case Producer::kRmsNorm:
-    case Producer::kAddRmsNorm:
-      return with_factor<Type>(col, count, [&](auto weight) {
-        for_each_vector(count, [=, x = Stream<Type>(x_, col), inverse = inverse_rms_](int64_t i, auto lanes) {
-          sink(i, lanes, x.read(i, lanes) * inverse * weight.read(i, lanes));
-        });
-      });
-    case Producer::kLoad:
-      widen(Type::kId, x_, col, count, decoded);
-      break;
-    case Producer::kDequantize:
-      dequantize(col, count, decoded);
-      break;
-    case Producer::kDequantizeStatic:
-      dequantize_static(col, count, decoded);
-      break;
+    }
+    total += sum_of_squares(sum, count);
+  });
+  return static_cast<float>(1 / __builtin_sqrt(total / static_cast<double>(cols) + norm.eps));
+}
+
+template <class Type, class Sink>
+void emit(const producers::Norm& norm, const Place& place, Sink sink) {
+  const Stream<Type> x = place.in<Type>(normalized_rows(norm));
+  with_stream<Type>(norm.weight, place, [&](auto weight) {
+    for_each_vector(place.count, [=, inverse = place.inverse_rms](int64_t i, auto lanes) {
+      sink(i, lanes, x.read(i, lanes) * inverse * weight.read(i, lanes));
+    });
+  });
+}
+
+template <class Type, class Sink>
+void emit_any(const AnyProducer& any, const Place& place, Sink sink) {
+  std::visit([&](const auto& producer) { emit<Type>(producer, place, sink); }, any);
+}
+
+}  // namespace
+
+RowProducer::RowProducer(const Job& job, int64_t row) : job_(job), row_(row) {
+  if (const auto* norm = std::get_if<producers::Norm>(&job.producer)) {
+    select(FloatTypes{}, job.dtype,
+           [&]<class Type>(Type) { inverse_rms_ = find_inverse_rms<Type>(*norm, row, job.cols); });
   }
-  for_each_vector(count, [&, sink](int64_t i, auto lanes) { sink(i, lanes, load(decoded + i, lanes)); });
 }
 
 void RowProducer::produce(int64_t col, int64_t count, float* values) const {
-  if (source_.producer == Producer::kLoad) {
-    widen(source_.dtype, x_, col, count, values);
-    if (source_.dtype != DType::kE4M3) return;
-    const float factor = e4m3_source_factor(source_.global_scale, row_);
-    for (int64_t i = 0; i < count; ++i) values[i] *= factor;
-    return;
-  }
-  select(FloatTypes{}, source_.dtype, [&]<class Type>(Type) {
-    compute<Type>(col, count, [values](int64_t i, auto lanes, Floats unrounded) {
+  const Place place = {row_, col, count, job_.cols, inverse_rms_};
+  // What was only loaded needs no rounding.
+  if (const auto* loaded = std::get_if<producers::Load>(&job_.producer))
+    return fill(*loaded, place, job_.dtype, values);
+  select(FloatTypes{}, job_.dtype, [&]<class Type>(Type) {
+    emit_any<Type>(job_.producer, place, [values](int64_t i, auto lanes, Floats unrounded) {
       save(values + i, lanes, round_to<Type>(unrounded));
     });
   });
 }
 
 void RowProducer::store(int64_t col, int64_t count, char* row) const {
-  select(FloatTypes{}, source_.dtype, [&]<class Type>(Type) {
-    compute<Type>(col, count, [output = Stream<Type>(row, col)](int64_t i, auto lanes, Floats values) {
-      output.write(i, lanes, values);
-    });
+  const Place place = {row_, col, count, job_.cols, inverse_rms_};
+  select(FloatTypes{}, job_.dtype, [&]<class Type>(Type) {
+    emit_any<Type>(job_.producer, place,
+                   [output = Stream<Type>(row, col)](int64_t i, auto lanes, Floats values) {
+                     output.write(i, lanes, values);
+                   });
   });
 }
 

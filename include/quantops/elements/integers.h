@@ -7,7 +7,9 @@ namespace quantops {
 
 QUANTOPS_INLINE float round_to_integer(float value) { return __builtin_rintf(value); }
 
-QUANTOPS_INLINE float add_offset(float quotient, float offset) { return round_to_integer(quotient) + offset; }
+QUANTOPS_INLINE float add_zero_point(float quotient, float zero_point) {
+  return round_to_integer(quotient) + zero_point;
+}
 
 QUANTOPS_INLINE float zero_if_nan(float value) { return value != value ? 0.0f : value; }
 
@@ -50,7 +52,7 @@ struct Byte {
 using Int8 = Byte<true>;
 using UInt8 = Byte<false>;
 
-// Only ever read, as an offset.
+// Only ever read, as a zero point.
 struct Int32 {
   static constexpr DType kId = DType::kInt32;
   static constexpr int kBits = 32;

@@ -1,0 +1,213 @@
+"""What is timed: an operator, and a recipe for its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+import quantops  # noqa: F401  (registers the operators)
+from benchmarks.results import TIE
+from examples import fp8_mlp
+
+ops = torch.ops.quantops
+
+Arguments = tuple[Any, ...]
+# Returns a new random `[rows, width]` input each time.
+New = Callable[[], torch.Tensor]
+# format, group_size, layout, scale_rule
+Format = tuple[str, int | None, str, str | None]
+
+E4M3 = torch.float8_e4m3fn
+EPS = 1e-6
+MLP_OPERATOR = "fp8_mlp"
+
+GROUP_FP8: Format = ("fp8", 128, "row", None)
+TOKEN_FP8: Format = ("fp8", -1, "row", None)
+NVFP4: Format = ("nvfp4", None, "swizzled", None)
+MXFP8: Format = ("mxfp8", None, "swizzled", None)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    operator: str
+    arguments: Callable[[New], Arguments]
+    width: int = 7168
+    # Targets for best peer / time: on the GPU at 16384 rows, and on CPU.
+    lead: float = TIE
+    cpu_lead: float = TIE
+    # A scale shared across rows makes any implementation read its input twice.
+    reads: int = 1
+    # The share of rows that is not skipped. A workload that sets it is timed through `.out`.
+    live: float | None = None
+    # So is one that names its buffers, given its arguments.
+    buffers: Callable[[Arguments], tuple[torch.Tensor, ...]] | None = None
+
+    @property
+    def writes_to_buffers(self) -> bool:
+        return self.live is not None or self.buffers is not None
+
+
+def _scalar(x: torch.Tensor, value: float) -> torch.Tensor:
+    return torch.full((1,), value, device=x.device)
+
+
+def _global_scale(x: torch.Tensor) -> torch.Tensor:
+    # Suits normal random data, whose magnitude stays below 8.
+    return _scalar(x, 448 * 6 / 8)
+
+
+def _format(x: torch.Tensor, form: Format) -> Arguments:
+    return (*form, _global_scale(x) if form[0] == "nvfp4" else None)
+
+
+def on_input(name: str, operator: str, *options: Any, **fields: Any) -> Workload:
+    return Workload(name, operator, lambda new: (new(), *options), **fields)
+
+
+def groups(name: str, form: Format, **fields: Any) -> Workload:
+    return Workload(name, "quantize_groups", lambda new: (x := new(), *_format(x, form)), **fields)
+
+
+def quantized(producer: Workload, name: str, form: Format, **fields: Any) -> Workload:
+    """The fused form of an activation or a norm."""
+
+    def arguments(new: New) -> Arguments:
+        given = producer.arguments(new)
+        return (*given, *_format(given[0], form))
+
+    fused = replace(producer, name=name, operator=f"{producer.operator}_quantize", arguments=arguments)
+    return replace(fused, **{"lead": 1.0, "cpu_lead": 1.0, **fields})
+
+
+def _sglang_groups(layout: str) -> Callable[[New], Arguments]:
+    def arguments(new: New) -> Arguments:
+        x = new()
+        q, scale = ops.quantize_groups(x.to("meta"), "fp8", 128, layout)
+        buffers = (
+            torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=x.device) for t in (q, scale)
+        )
+        return (x, *buffers, 128, 1e-10, -448.0, 448.0)
+
+    return arguments
+
+
+def gated_residual(batch: int, gate_dtype: torch.dtype | None = None) -> Callable[[New], Arguments]:
+    def arguments(new: New) -> Arguments:
+        residual, update = (new().unflatten(0, (batch, -1)) for _ in range(2))
+        # Diffusion transformers cut their gates from one table of six modulations.
+        shape = (batch, 6, residual.shape[-1])
+        table = torch.randn(shape, dtype=gate_dtype or residual.dtype, device=residual.device)
+        return residual, update, table[:, 2:3]
+
+    return arguments
+
+
+def _norm(inputs: int) -> Callable[[New], Arguments]:
+    def arguments(new: New) -> Arguments:
+        tensors = [new() for _ in range(inputs)]
+        return (*tensors, 1 + 0.1 * torch.randn_like(tensors[0][0]), EPS)
+
+    return arguments
+
+
+def _group_codes(form: Format) -> Callable[[New], Arguments]:
+    def arguments(new: New) -> Arguments:
+        x = new()
+        *_, global_scale = options = _format(x, form)
+        return (*ops.quantize_groups(x, *options), *form[:3], global_scale, x.dtype)
+
+    return arguments
+
+
+def _tile_codes(new: New) -> Arguments:
+    x = new()
+    return (*ops.quantize_tiles(x), 128, 128, x.dtype)
+
+
+def _static(new: New) -> Arguments:
+    x = new()
+    return x, _scalar(x, 8 / 448), None, E4M3
+
+
+def _static_codes(new: New) -> Arguments:
+    x, scale, *_ = given = _static(new)
+    return ops.quantize(*given), scale, None, x.dtype
+
+
+def _dynamic(name: str, dims: list[int], dtype: torch.dtype, **fields: Any) -> Workload:
+    return on_input(name, "dynamic_quantize_symmetric", dims, torch.float32, dtype, cpu_lead=1.0, **fields)
+
+
+def _mxfp4(name: str, per_row: bool, **fields: Any) -> Workload:
+    return on_input(name, "dynamic_quantize_mxfp4", 32, per_row, torch.uint8, cpu_lead=8.0, **fields)
+
+
+def skipping_by_id(step: int, live: float) -> Workload:
+    def arguments(new: New) -> Arguments:
+        x = new()
+        ids = torch.arange(-(-len(x) // step), dtype=torch.int32, device=x.device)
+        return x, torch.where(ids % round(1 / live) == 0, 0, -1).int(), step
+
+    return Workload(f"silu_and_mul, expert_step {step}", "silu_and_mul", arguments, 4096, live=live)
+
+
+def skipping_by_count(experts: int, live: float) -> Workload:
+    def arguments(new: New) -> Arguments:
+        x = new().unflatten(0, (experts, -1))
+        counts = torch.full((experts,), int(x.shape[1] * live), dtype=torch.int32, device=x.device)
+        return (x, "silu", *_format(x, GROUP_FP8), None, None, 1, counts)
+
+    return Workload("SiLU-mul + group FP8, row_counts", "act_and_mul_quantize", arguments, 4096, live=live)
+
+
+def _mlp(new: New) -> Arguments:
+    x, residual = new(), new()
+    norm_weight, gate_up, down = fp8_mlp.random_weights(x.shape[-1], x.shape[-1] * 7 // 2, x.device)
+    return x, residual, norm_weight, fp8_mlp.quantize_weight(gate_up), fp8_mlp.quantize_weight(down)
+
+
+SILU_MUL = on_input("SiLU-mul", "act_and_mul", "silu", width=28672)
+RMS_NORM = Workload("rms_norm", "rms_norm", _norm(1))
+ADD_RMS_NORM = Workload("add_rms_norm", "add_rms_norm", _norm(2))
+MLP = Workload("FP8 MLP block", MLP_OPERATOR, _mlp, fp8_mlp.HIDDEN)
+
+_TABLE = (
+    Workload("group FP8", "per_token_group_quant_8bit", _sglang_groups("row"), cpu_lead=2.0),
+    Workload(
+        "group FP8, column_tma", "per_token_group_quant_8bit", _sglang_groups("column_tma"), cpu_lead=2.0
+    ),
+    on_input("silu_and_mul", "silu_and_mul", width=28672),
+    on_input("gelu_and_mul", "gelu_and_mul", width=28672),
+    on_input("gelu_tanh_and_mul", "gelu_tanh_and_mul", width=28672),
+    on_input("relu2", "relu2", width=16384),
+    Workload("residual_gate_add", "residual_gate_add", gated_residual(1), 5120),
+    Workload("NVFP4", "fp4_quantize", lambda new: (x := new(), _global_scale(x), 16), lead=3.3, cpu_lead=8.0),
+    Workload("NVFP4 dequantize", "dequantize_groups", _group_codes(NVFP4), lead=2.0),
+    _mxfp4("MXFP4", True, lead=2.6),
+    _mxfp4("MXFP4, shared scales", False, reads=2),
+    groups("MXFP8", MXFP8, lead=1.03, cpu_lead=1.0),
+    on_input("NVFP4 global scale", "calculate_nvfp4_global_scale"),
+    Workload("static FP8", "quantize", _static, cpu_lead=1.0),
+    Workload("static FP8 dequantize", "dequantize", _static_codes),
+    _dynamic("per-token FP8", [-1], E4M3, lead=1.2),
+    _dynamic("per-token INT8", [-1], torch.int8),
+    on_input("per-token asymmetric INT8", "dynamic_quantize_asymmetric", [-1], lead=1.7, cpu_lead=1.0),
+    _dynamic("per-tensor FP8", [], E4M3, lead=1.05, reads=2),
+    _dynamic("per-column INT8", [0], torch.int8, lead=1.3, reads=2),
+    on_input("tiles", "quantize_tiles", 128, 128, lead=1.1, cpu_lead=1.0),
+    Workload("tiles dequantize", "dequantize_tiles", _tile_codes),
+    Workload("group FP8 dequantize", "dequantize_groups", _group_codes(GROUP_FP8)),
+    RMS_NORM,
+    ADD_RMS_NORM,
+    quantized(SILU_MUL, "SiLU-mul + group FP8", GROUP_FP8, lead=TIE),
+    quantized(SILU_MUL, "SiLU-mul + per-token FP8", TOKEN_FP8),
+    quantized(SILU_MUL, "SiLU-mul + NVFP4", NVFP4),
+    quantized(ADD_RMS_NORM, "add-norm + group FP8", GROUP_FP8, lead=1.27),
+    quantized(ADD_RMS_NORM, "add-norm + per-token FP8", TOKEN_FP8),
+    quantized(ADD_RMS_NORM, "add-norm + NVFP4", NVFP4),
+)
+TABLE = {workload.name: workload for workload in _TABLE}

@@ -1,0 +1,89 @@
+#include "binding/formats.h"
+
+#include "binding/checks.h"
+#include "binding/operands.h"
+
+namespace quantops::binding {
+
+FormatArguments FormatArguments::unbox(const c10::IValue* values) {
+  return {values[0].toStringView(), values[1].toOptional<int64_t>(), values[2].toStringView(),
+          binding::unbox<std::optional<std::string_view>>(values[3]),
+          binding::unbox<const Tensor*>(values[4])};
+}
+
+ScalarType code_dtype_of(const FormatSpec& format) {
+  if (format.element == DType::kE4M3) return at::kFloat8_e4m3fn;
+  if (format.element == DType::kE5M2) return at::kFloat8_e5m2;
+  return format.element == DType::kInt8 ? at::kChar : at::kByte;
+}
+
+ScalarType scale_dtype_of(const FormatSpec& format) {
+  if (format.scale_dtype == DType::kE4M3) return at::kFloat8_e4m3fn;
+  return format.scale_dtype == DType::kE8M0 ? at::kByte : at::kFloat;
+}
+
+const FormatSpec& symmetric_format(ScalarType code_dtype) {
+  if (code_dtype == at::kChar) return spec_of(Format::kInt8);
+  return spec_of(code_dtype == at::kFloat8_e5m2 ? Format::kFp8E5M2 : Format::kFp8);
+}
+
+ScaleOptions options_of(const FormatSpec& format, Rounding rounding, ScalarType scale_dtype, float eps) {
+  return format.options(rounding, to_dtype(scale_dtype), eps, format.qmax, format.qmin);
+}
+
+const FormatSpec& checked_format(const Call& call, std::string_view name) {
+  for (const FormatSpec& format : kFormats) {
+    if (format.is_named() && name == format.name) return format;
+  }
+  std::vector<std::string> known;
+  for (const FormatSpec& format : kFormats) {
+    if (format.is_named()) known.emplace_back(format.name);
+  }
+  call.fail("expected format to be ", one_of(known), ", got '", name, "'");
+}
+
+int64_t checked_group_size(const Call& call, const FormatSpec& format, std::optional<int64_t> group_size) {
+  if (!group_size || *group_size == format.group_size) return format.group_size;
+  if (!format.has_any_group_size) {
+    call.fail("expected group_size to be ", format.group_size, " for format '", format.name, "', got ",
+              *group_size);
+  }
+  if (*group_size == -1) return kWholeRow;
+  if (*group_size < 1)
+    call.fail("expected group_size to be positive, or -1 for the whole row, got ", *group_size);
+  return checked_size(call, "group_size", *group_size);
+}
+
+const NamedRule& checked_rule(const Call& call, const FormatSpec& format,
+                              std::optional<std::string_view> name) {
+  for (const NamedRule& rule : format.rules) {
+    if (!name || *name == rule.name) return rule;
+  }
+  std::vector<std::string> known;
+  for (const NamedRule& rule : format.rules) known.emplace_back(rule.name);
+  call.fail("expected scale_rule to be ", one_of(known), " for format '", format.name, "', got '", *name,
+            "'");
+}
+
+void check_global_scale(const Call& call, std::string_view name, const Tensor& global_scale,
+                        c10::SymIntArrayRef shape) {
+  check_dtype(call, name, global_scale.scalar_type(), {at::kFloat});
+  const SymInt count = global_scale.sym_numel();
+  if (count.maybe_as_int() == 1 || holds(count.sym_eq(rows_of(shape)) | count.sym_eq(1))) return;
+  call.fail("expected ", name, " to have 1 element or one for each of ", rows_of(shape), " rows, got ",
+            count);
+}
+
+void check_global_scale(const Call& call, const FormatSpec& format, const Tensor* global_scale,
+                        c10::SymIntArrayRef shape) {
+  if (global_scale == nullptr) return;
+  if (!format.has_global_scale)
+    call.fail("expected no global_scale for format '", format.name, "', got a tensor");
+  check_global_scale(call, "global_scale", *global_scale, shape);
+}
+
+Shape grouped(c10::SymIntArrayRef shape, int64_t group_size) {
+  return with_last(shape, group_size == kWholeRow ? SymInt(1) : ceil_div(shape.back(), group_size));
+}
+
+}  // namespace quantops::binding

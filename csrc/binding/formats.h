@@ -1,0 +1,43 @@
+// The arguments that choose a format, checked against its spec.
+#pragma once
+
+#include "binding/registration.h"
+
+namespace quantops::binding {
+
+inline constexpr float kDefaultEps = 1e-10f;
+inline constexpr int64_t kWholeRow = int64_t{1} << 60;
+
+struct FormatArguments {
+  static constexpr int kArgumentCount = 5;
+  static constexpr const char* kSchema =
+      "str format, int? group_size=None, str layout=\"row\", str? scale_rule=None, Tensor? global_scale=None";
+  static FormatArguments unbox(const c10::IValue* values);
+
+  std::string_view format;
+  std::optional<int64_t> group_size;
+  std::string_view layout;
+  std::optional<std::string_view> scale_rule;
+  const Tensor* global_scale;
+};
+
+// The torch dtypes of a format's results.
+ScalarType code_dtype_of(const FormatSpec& format);
+ScalarType scale_dtype_of(const FormatSpec& format);
+
+const FormatSpec& symmetric_format(ScalarType code_dtype);
+ScaleOptions options_of(const FormatSpec& format, Rounding rounding, ScalarType scale_dtype, float eps);
+
+const FormatSpec& checked_format(const Call& call, std::string_view name);
+int64_t checked_group_size(const Call& call, const FormatSpec& format, std::optional<int64_t> group_size);
+const NamedRule& checked_rule(const Call& call, const FormatSpec& format,
+                              std::optional<std::string_view> name);
+void check_global_scale(const Call& call, std::string_view name, const Tensor& global_scale,
+                        c10::SymIntArrayRef shape);
+void check_global_scale(const Call& call, const FormatSpec& format, const Tensor* global_scale,
+                        c10::SymIntArrayRef shape);
+
+// The shape with the number of groups for its last size.
+Shape grouped(c10::SymIntArrayRef shape, int64_t group_size);
+
+}  // namespace quantops::binding

@@ -1,0 +1,29 @@
+// The shapes and strides of the five scale layouts.
+#pragma once
+
+#include "binding/operands.h"
+
+namespace quantops::binding {
+
+enum class Layout { kRow, kColumn, kColumnTma, kPackedTma, kSwizzled, kFlatRow, kPackedRow };
+
+// Scales for rows of `shape`, whose last size is the number of groups.
+class ScaleLayout {
+ public:
+  // The last two layouts have no name: they are forms that other libraries' operators use.
+  static Layout parse(const Call& call, std::string_view name);
+
+  ScaleLayout(const Call& call, Layout layout, Shape shape);
+
+  Shape tensor_shape() const;
+  const Tensor& declare_result(Call& call, ScalarType dtype) const;
+  ScaleView view(Call& call, const Tensor& tensor, Access access) const;
+  // What to zero in a result. The gaps between columns are no part of a caller's buffer.
+  ScalePadding padding(const Call& call, const Tensor& tensor, const ScaleView& view) const;
+
+ private:
+  Layout layout_;
+  Shape shape_;
+};
+
+}  // namespace quantops::binding

@@ -1,0 +1,46 @@
+// Where a producer's values go. Making a sink checks its arguments and declares its results.
+#pragma once
+
+#include "binding/formats.h"
+#include "binding/scale_layout.h"
+
+namespace quantops::binding {
+
+class StoreSink {
+ public:
+  StoreSink(Call& call, c10::SymIntArrayRef shape, ScalarType dtype, InPlace in_place);
+  // Sets the job's sink, and runs it.
+  void run(Job& job) const;
+
+ private:
+  Call& call_;
+  const Tensor& output_;
+};
+
+// Groups along the last dimension.
+class GroupSink {
+ public:
+  struct Settings {
+    const FormatSpec& format;
+    int64_t group_size;
+    Layout layout;
+    ScaleOptions options;
+    ScalarType scale_dtype;
+    const Tensor* global_scale = nullptr;
+  };
+
+  GroupSink(Call& call, c10::SymIntArrayRef shape, const Settings& settings);
+  GroupSink(Call& call, c10::SymIntArrayRef shape, const FormatArguments& arguments);
+  void run(Job& job) const;
+  // Starts the call, and quantizes `x` as it is.
+  void run_on(const Tensor& x) const;
+
+ private:
+  Call& call_;
+  Settings settings_;
+  ScaleLayout layout_;
+  const Tensor& codes_;
+  const Tensor& scales_;
+};
+
+}  // namespace quantops::binding

@@ -1,0 +1,73 @@
+// From a kernel's name in the catalog to the types of its stages.
+#pragma once
+
+#include "cuda/producers/activations.cuh"
+#include "cuda/producers/decoders.cuh"
+#include "cuda/producers/norm.cuh"
+#include "cuda/producers/residual.cuh"
+#include "cuda/row_maps/row_map.cuh"
+#include "cuda/sinks/quantize.cuh"
+#include "cuda/sinks/static.cuh"
+#include "cuda/sinks/store.cuh"
+
+namespace quantops::cuda {
+
+template <Kernel K>
+using ValueOf = Selected<List<BF16, F16, F32, UInt8>, K.dtype>;
+
+template <Kernel K>
+using AddressingOf = Selected<List<Dense, Strided, Unaligned, AnyRows>, K.addressing>;
+
+template <Kernel K>
+using RowMapOf = std::conditional_t<K.skips_rows(), Masked<AddressingOf<K>>, AddressingOf<K>>;
+
+template <Kernel K, class All>
+auto functions_of() {
+  if constexpr (K.producer.has_option())
+    return List<Selected<All, static_cast<Activation>(K.producer.option)>>{};
+  else
+    return All{};
+}
+
+template <Kernel K>
+auto producer_of(const Job& job) {
+  using enum ProducerKind;
+  using T = ValueOf<K>;
+  using Rows = typename AddressingOf<K>::Rows;
+  constexpr ProducerKind kKind = K.producer.kind;
+  [[maybe_unused]] constexpr auto kType = static_cast<DType>(K.producer.option);
+  if constexpr (kKind == kLoad)
+    return Load<T, Rows>(job);
+  else if constexpr (kKind == kLoadE4M3)
+    return LoadE4M3<Rows>(job);
+  else if constexpr (kKind == kActivate)
+    return Activate<T, Rows, decltype(functions_of<K, Activations>())>(job);
+  else if constexpr (kKind == kGated)
+    return Gated<T, Rows, decltype(functions_of<K, GatedActivations>())>(job);
+  else if constexpr (kKind == kGatedResidual)
+    return GatedResidual<T, Rows, Selected<FloatTypes, kType>>(job);
+  else if constexpr (kKind == kNorm || kKind == kAddNorm)
+    return Norm<T, Rows, kKind == kAddNorm>(job);
+  else if constexpr (kKind == kDecode || kKind == kDecodeRagged)
+    return Decode<T, Rows, Selected<Elements, kType>, kKind == kDecode ? K.chunk() : 1>(job);
+  else if constexpr (kKind == kDecodeStatic)
+    return DecodeStatic<T, Rows, Selected<Elements, kType>>(job);
+}
+
+template <Kernel K>
+auto sink_of(const Job& job) {
+  using enum SinkKind;
+  using Rows = typename AddressingOf<K>::Rows;
+  constexpr SinkKind kKind = K.sink.kind;
+  if constexpr (kKind == kStore)
+    return Store<ValueOf<K>, Rows>(job);
+  else if constexpr (kKind == kDefaultGroups)
+    return DefaultGroups<Selected<AllFormats, K.format().id>, Rows>(job);
+  else if constexpr (kKind == kSmallGroups || kKind == kSegments)
+    return AnyGroups<Selected<AllFormats, K.format().id>, Rows>(job);
+  else if constexpr (kKind == kStatic || kKind == kStaticPerColumn)
+    return QuantizeStatic<Selected<Elements, static_cast<DType>(K.sink.option)>, Rows,
+                          kKind == kStaticPerColumn>(job);
+}
+
+}  // namespace quantops::cuda

@@ -1,0 +1,181 @@
+// Every kernel that is compiled. The planner takes the most specialised one that fits a job, and a fusion
+// with none runs in two steps. So a line here changes speed and build time, but no result.
+#pragma once
+
+#include <initializer_list>
+
+#include "cuda/plan/kernel.h"
+
+namespace quantops::cuda {
+
+// The most kernels for one architecture. A longer list does not compile.
+inline constexpr int kKernelBudget = 1300;
+
+template <class Item>
+struct Set {
+  Item items[24] = {};
+  int size = 0;
+
+  constexpr Set(std::initializer_list<Item> given = {}) {
+    for (const Item& item : given) add(item);
+  }
+  constexpr void add(Item item) { items[size++] = item; }
+  constexpr const Item* begin() const { return items; }
+  constexpr const Item* end() const { return items + size; }
+
+  constexpr Set operator+(const Set& other) const {
+    Set both = *this;
+    for (const Item& item : other) both.add(item);
+    return both;
+  }
+};
+
+template <class Kind, class Option>
+constexpr Set<StageId<Kind>> each(Kind kind, const Set<Option>& options) {
+  Set<StageId<Kind>> ids;
+  for (const Option option : options) ids.add({kind, option});
+  return ids;
+}
+
+template <class Kind, class... Types>
+constexpr Set<StageId<Kind>> each(Kind kind, List<Types...>) {
+  return {StageId<Kind>(kind, Types::kId)...};
+}
+
+constexpr Set<Format> formats_where(auto holds) {
+  Set<Format> formats;
+  for (const FormatSpec& spec : kFormats) {
+    if (holds(spec)) formats.add(spec.id);
+  }
+  return formats;
+}
+
+class Catalog {
+ public:
+  constexpr Catalog() {
+    add_specialised();
+    add_general();
+  }
+
+  constexpr int size() const { return size_; }
+  constexpr Kernel operator[](int index) const { return kernels_[index]; }
+
+ private:
+  using enum Shape;
+  using enum Addressing;
+  using enum ProducerKind;
+  using enum SinkKind;
+  using Spec = const FormatSpec&;
+
+  static constexpr Set<DType> kHalves = {DType::kBF16, DType::kF16},
+                              kFloats = kHalves + Set<DType>{DType::kF32};
+
+  static constexpr Set<Format> kNamed = formats_where([](Spec f) { return f.is_named(); });
+  static constexpr Set<Format> kByteScaled = formats_where([](Spec f) { return f.has_byte_scales(); });
+  static constexpr Set<Format> kNamedAnySize =
+      formats_where([](Spec f) { return f.is_named() && f.has_any_group_size; });
+  static constexpr Set<Format> kAnySize = formats_where([](Spec f) { return f.has_any_group_size; });
+  static constexpr Set<Format> kAnySizeCodes =
+      formats_where([](Spec f) { return f.has_any_group_size && f.has_codes; });
+  // dynamic_quantize_mxfp4 takes any group size.
+  static constexpr Set<Format> kMxfp4 = {Format::kMxfp4};
+  static constexpr Set<Format> kFp4 = formats_where([](Spec f) { return f.is_fp4() && f.is_named(); });
+
+  static constexpr Set<ProducerId> kActivations = each(kActivate, Activations{});
+  static constexpr Set<ProducerId> kGatings = each(kGated, GatedActivations{});
+  static constexpr Set<ProducerId> kNorms = {kNorm, kAddNorm};
+  static constexpr Set<SinkId> kBothRanges = {{kRanges, false}, {kRanges, true}};
+
+  // Aligned kernels, for what models call most.
+  constexpr void add_specialised() {
+    add_unfused(kDense);
+    add({kChunks}, kDense, kFloats, {kLoad}, each(kDefaultGroups, kNamed));
+    add({kStackedChunks}, kDense, kFloats, {kLoad}, each(kDefaultGroups, kByteScaled));
+    add({kSpreadRows}, kDense, kFloats, {kLoad}, each(kSegments, kAnySize + kMxfp4));
+    add({kMeasureThinColumns}, kDense, kFloats, {kLoad}, kBothRanges);
+    add({kThinColumns}, kDense, kFloats, {kLoad}, each(kSegments, kAnySizeCodes));
+
+    add({kChunks}, kDense, kHalves, kActivations + kGatings, each(kDefaultGroups, kNamed));
+    add({kChunks}, kDense, kHalves, kGatings, each(kSmallGroups, kNamedAnySize));
+    add({kStackedChunks}, kDense, kHalves, kGatings, each(kDefaultGroups, kByteScaled));
+    add({kSpreadRows, kFullRows}, kDense, kHalves, kGatings + kNorms, each(kSegments, kNamedAnySize));
+
+    add({kSpreadRows}, kDense, kFloats, kNorms, {kStore});
+    add({kLongRows, kSquareLongRows}, kDense, kHalves, {kNorm}, {kStore});
+    add({kSpreadRows, kFullRows}, kDense, kHalves, kNorms,
+        each(kDefaultGroups, kNamed) + each(kSmallGroups, kNamedAnySize));
+
+    add({kChunks}, kStrided, kHalves, {kLoad}, each(kDefaultGroups, kNamed));
+    add_gated_residuals(kStrided);
+    add({kNarrowRows, kSpreadRows}, kStrided, kHalves, kNorms, {kStore});
+    add({kSpreadRows}, kStrided, kHalves, kNorms,
+        each(kDefaultGroups, kNamed) + each(kSegments, kNamedAnySize));
+  }
+
+  // Kernels that take any address, or their activation at run time.
+  constexpr void add_general() {
+    add_unfused(kAnyRows);
+    add({kChunks}, kAnyRows, kFloats, {kLoad, kGated}, each(kDefaultGroups, kByteScaled));
+    add({kTinyChunks}, kAnyRows, kFloats, {kLoad}, each(kSmallGroups, kAnySizeCodes));
+    add({kChunks}, kAnyRows, kFloats, each(kDecodeRagged, GroupElements{}), {kStore});
+    add({kLongRows, kSquareLongRows}, kAnyRows, kFloats, kNorms, {kStore});
+    add({kAddLongRowSquares}, kAnyRows, {DType::kF32}, {kLoad}, {kStore});
+    add({kMergeColumns}, kAnyRows, {DType::kF32}, {kLoad}, {kRanges});
+
+    // Odd widths and offsets are common enough to be spared the code for more strides.
+    add({kChunks}, kUnaligned, kHalves, {kLoad},
+        each(kDefaultGroups, kByteScaled) + each(kSmallGroups, kNamedAnySize));
+    add({kFullRows}, kUnaligned, kHalves, {kLoad}, each(kSegments, kNamedAnySize));
+    add({kChunks}, kUnaligned, kHalves, kGatings, {kStore});
+    add({kChunks}, kUnaligned, kHalves, {{kGated, Activation::kSilu}}, {{kSmallGroups, Format::kFp8}});
+    add_gated_residuals(kUnaligned);
+
+    add({kChunks}, kDense, kHalves, {kActivate}, each(kSmallGroups, kNamedAnySize));
+    add({kSpreadRows, kFullRows}, kDense, kHalves, {kActivate}, each(kSegments, kNamedAnySize));
+    add({kChunks}, kAnyRows, kFloats, {kGated}, each(kSmallGroups, kNamedAnySize));
+    add({kFullRows}, kAnyRows, kFloats, {kGated}, each(kSegments, kNamedAnySize));
+  }
+
+  // Every producer stored, and a load into every sink. For any rows, these make two steps always possible.
+  constexpr void add_unfused(Addressing addressing) {
+    add({kChunks}, addressing, kFloats,
+        kActivations + kGatings + each(kDecode, GroupElements{}) + each(kDecodeStatic, ByteElements{}),
+        {kStore});
+    add({kChunks}, addressing, kFloats, {{kGatedResidual, DType::kF32}}, {kStore});
+    add_gated_residuals(addressing);
+    add({kNarrowRows, kFullRows}, addressing, kFloats, kNorms, {kStore});
+    add({kTranspose}, addressing, {DType::kUInt8, DType::kBF16, DType::kF32}, {kLoad}, {kStore});
+
+    add({kChunks}, addressing, kFloats, {kLoad},
+        each(kSmallGroups, kAnySize + kMxfp4) + each(kStatic, ByteElements{}) +
+            each(kStaticPerColumn, ByteElements{}));
+    add({kChunks}, addressing, {DType::kF32}, {kLoadE4M3}, each(kDefaultGroups, kFp4));
+    add({kFullRows}, addressing, kFloats, {kLoad}, each(kSegments, kAnySize + kMxfp4));
+    add({kTiles}, addressing, kFloats, {kLoad}, {{kSegments, Format::kFp8}});
+    add({kMeasureSpans, kMeasureColumns}, addressing, kFloats, {kLoad}, kBothRanges);
+    add({kSpans}, addressing, kFloats, {kLoad}, each(kSegments, kAnySize));
+    add({kColumns}, addressing, kFloats, {kLoad}, each(kSegments, kAnySizeCodes + kMxfp4));
+  }
+
+  // Those whose gate has the values' 16-bit type.
+  constexpr void add_gated_residuals(Addressing addressing) {
+    for (const DType dtype : kHalves)
+      add({kChunks}, addressing, {dtype}, {{kGatedResidual, dtype}}, {kStore});
+  }
+
+  // One kernel for each combination.
+  constexpr void add(const Set<Shape>& shapes, Addressing addressing, const Set<DType>& dtypes,
+                     const Set<ProducerId>& producers, const Set<SinkId>& sinks) {
+    for (const Shape shape : shapes)
+      for (const DType dtype : dtypes)
+        for (const ProducerId producer : producers)
+          for (const SinkId sink : sinks) kernels_[size_++] = {shape, addressing, dtype, producer, sink};
+  }
+
+  Kernel kernels_[kKernelBudget] = {};
+  int size_ = 0;
+};
+
+inline constexpr Catalog kCatalog;
+
+}  // namespace quantops::cuda

@@ -1,0 +1,88 @@
+// Plans as text, for QUANTOPS_LOG and for rehearsals.
+#include "cuda/plan/catalog.h"
+#include "cuda/plan/plan.h"
+#include "quantops/backend.h"
+#include "quantops/info.h"
+
+namespace quantops::cuda {
+namespace {
+
+// In the order of their enumerations.
+constexpr const char* kShapes[] = {
+    "chunks",          "stacked chunks", "tiny chunks",   "narrow rows",
+    "spread rows",     "full rows",      "long rows",     "square long rows",
+    "add squares",     "tiles",          "measure spans", "spans",
+    "measure columns", "merge columns",  "columns",       "measure thin columns",
+    "thin columns",    "transpose"};
+constexpr const char* kAddressings[] = {"dense", "strided", "unaligned", "any"};
+constexpr const char* kSinks[] = {"store",  "default groups",    "small groups", "segments",
+                                  "static", "static per column", "ranges"};
+
+std::string name_of(const Kernel& kernel, ProducerId producer) {
+  std::string name = kernel.traits().name;
+  if (producer.kind == ProducerKind::kActivate || producer.kind == ProducerKind::kGated) {
+    const auto append = [&]<class Function>(Function) { name = name + " " + Function::kName; };
+    const auto function = static_cast<Activation>(producer.option);
+    if (!producer.has_option()) return name + " (any function)";
+    if (!try_select(Activations{}, function, append)) select(GatedActivations{}, function, append);
+    return name;
+  }
+  return producer.has_option() ? name + " " + quantops::name_of(static_cast<DType>(producer.option)) : name;
+}
+
+std::string name_of(const Kernel& kernel, SinkId sink) {
+  const std::string name = kSinks[static_cast<int>(sink.kind)];
+  if (kernel.has_groups()) return kernel.format().name + (" " + name);
+  if (sink.kind == SinkKind::kStore) return name;
+  if (sink.kind == SinkKind::kRanges) return sink.option ? "signed " + name : name;
+  return quantops::name_of(static_cast<DType>(sink.option)) + (" " + name);
+}
+
+std::string name_of(const Kernel& kernel) {
+  const std::string shape = kShapes[static_cast<int>(kernel.shape)];
+  if (kernel.shape == Shape::kMergeColumns || kernel.shape == Shape::kAddLongRowSquares) return shape;
+  const std::string start = shape + ", " + kAddressings[static_cast<int>(kernel.addressing)];
+  if (kernel.shape == Shape::kTranspose) return start + " " + std::to_string(bits_of(kernel.dtype)) + "-bit";
+  return start + " " + quantops::name_of(kernel.dtype) + ": " + name_of(kernel, kernel.producer) + " -> " +
+         name_of(kernel, kernel.sink);
+}
+
+}  // namespace
+
+std::vector<std::string> describe(const Job& job, const Plan& plan) {
+  using std::to_string;
+  std::vector<std::string> lines;
+  if (plan.steps.back().part != Part::kWhole) lines.push_back("fallback: no fused kernel, so two steps");
+  for (const Step& step : plan.steps) {
+    lines.push_back(name_of(kCatalog[step.kernel]) + "; " + to_string(job.rows) + " x " +
+                    to_string(job.cols) + " in " + to_string(step.blocks) + " blocks of " +
+                    to_string(step.threads_x * step.threads_y) +
+                    (step.next_starts_early ? "; next starts early" : ""));
+  }
+  if (plan.scratch_bytes != 0) lines.push_back("scratch: " + to_string(plan.scratch_bytes) + " bytes");
+  return lines;
+}
+
+}  // namespace quantops::cuda
+
+namespace quantops {
+
+Rehearsal*& Rehearsal::current() {
+  thread_local Rehearsal* rehearsal = nullptr;
+  return rehearsal;
+}
+
+void Rehearsal::plan(Job& job, Runtime& runtime) const {
+  cuda::prepare(job);
+  for (const std::string& line : cuda::describe(job, cuda::make_plan(job, {multiprocessors, early_launch()})))
+    runtime.log(line);
+}
+
+std::vector<std::string> kernel_names() {
+  std::vector<std::string> names;
+  for (int index = 0; index < cuda::kCatalog.size(); ++index)
+    names.push_back(cuda::name_of(cuda::kCatalog[index]));
+  return names;
+}
+
+}  // namespace quantops

@@ -1,0 +1,45 @@
+// A plan is the kernel launches that do a job. Making one touches neither a GPU nor the job's memory.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cuda/plan/grids.h"
+#include "quantops/jobs.h"
+
+namespace quantops::cuda {
+
+struct GpuFacts {
+  int multiprocessors;
+  bool early_launch;
+};
+
+// A fusion with no kernel runs as two jobs. The first stores the producer's values at the start of scratch,
+// and the second loads them into the sink. The bytes are the same either way.
+enum class Part : uint8_t { kWhole, kProducer, kSink };
+
+Job part_of(const Job& job, Part part, char* scratch);
+
+struct Step {
+  int kernel;  // its index in the catalog
+  Part part;
+  int64_t blocks;
+  int threads_x, threads_y;
+  bool next_starts_early;
+  AnyGrid grid;
+};
+
+struct Plan {
+  std::vector<Step> steps;
+  int64_t scratch_bytes = 0;
+};
+
+// Merges rows where that gives a faster plan.
+void prepare(Job& job);
+
+Plan make_plan(const Job& job, GpuFacts gpu);
+
+// A line for each step, and one for the scratch.
+std::vector<std::string> describe(const Job& job, const Plan& plan);
+
+}  // namespace quantops::cuda

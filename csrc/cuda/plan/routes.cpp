@@ -1,0 +1,91 @@
+// Which kernel shapes are tried for each sink, and in which order.
+#include <bit>
+
+#include "cuda/plan/planner.h"
+
+namespace quantops::cuda {
+namespace {
+
+bool route(Planner& planner, const sinks::Store&) {
+  if (const auto* transposed = std::get_if<producers::Transpose>(&planner.job.producer))
+    return plan_transposition(planner, *transposed);
+  if (!planner.traits().has_row_statistics) return plan_chunks(planner, SinkKind::kStore);
+  return plan_rows(planner, SinkKind::kStore, planner.job.cols) || plan_long_rows(planner);
+}
+
+bool route(Planner& planner, const sinks::QuantizeStatic& sink) {
+  const bool is_per_column = sink.scale.is_per_column || sink.zero_point.is_per_column;
+  return plan_chunks(planner, {is_per_column ? SinkKind::kStaticPerColumn : SinkKind::kStatic, sink.element});
+}
+
+bool has_default_groups(const sinks::Quantize& sink) {
+  const FormatSpec& format = spec_of(sink.format);
+  const ScaleOptions& options = sink.options;
+  if (sink.tiling.tile_cols != format.group_size) return false;
+  return format.has_byte_scales() ||
+         (options.qmax == format.qmax && !options.is_power_of_two && !options.clamps &&
+          options.dtype == DType::kF32 && is_moderate(options.eps));
+}
+
+bool route_groups(Planner& planner, const sinks::Quantize& sink) {
+  const int64_t size = sink.tiling.group_size(planner.job.cols);
+  // Groups of an odd number of four-bit codes share bytes.
+  if (spec_of(sink.format).is_fp4() && spec_of(sink.format).has_codes && size % 2 != 0 &&
+      size < planner.job.cols)
+    return false;
+  return (has_default_groups(sink) &&
+          plan_chunks(planner, {SinkKind::kDefaultGroups, sink.format}, sink.tiling.tile_cols)) ||
+         plan_chunks(planner, {SinkKind::kSmallGroups, sink.format}, size) ||
+         plan_rows(planner, {SinkKind::kSegments, sink.format}, size);
+}
+
+// A block holds the whole row, and groups have to fall on its lanes.
+bool route_groups_after_statistics(Planner& planner, const sinks::Quantize& sink) {
+  const int64_t cols = planner.job.cols, size = sink.tiling.tile_cols;
+  if (cols == 0) return false;
+  if (has_default_groups(sink))
+    return plan_rows(planner, {SinkKind::kDefaultGroups, sink.format}, cols, size);
+  if (size >= cols) return plan_rows(planner, {SinkKind::kSegments, sink.format}, cols);
+  return std::has_single_bit(static_cast<uint64_t>(size)) &&
+         plan_rows(planner, {SinkKind::kSmallGroups, sink.format}, cols, size);
+}
+
+bool route(Planner& planner, const sinks::Quantize& sink) {
+  const auto within_rows = planner.traits().has_row_statistics ? route_groups_after_statistics : route_groups;
+  return (sink.tiling.tile_rows == 1 && within_rows(planner, sink)) || plan_tiles(planner, sink) ||
+         plan_spans(planner, sink) || plan_thin_columns(planner, sink) || plan_columns(planner, sink);
+}
+
+bool route(const Job& job, Part part, GpuFacts gpu, Plan& plan) {
+  Planner planner(job, part, gpu, plan);
+  return std::visit([&](const auto& sink) { return route(planner, sink); }, job.sink);
+}
+
+int64_t scratch_stride(const Job& job) { return round_up(job.cols * bytes_of(job.dtype), 16); }
+
+bool route_in_two_steps(const Job& job, GpuFacts gpu, Plan& plan) {
+  plan.scratch_bytes = job.rows * scratch_stride(job);
+  const auto route_part = [&](Part part) { return route(part_of(job, part, nullptr), part, gpu, plan); };
+  return (job.cols == 0 || route_part(Part::kProducer)) && route_part(Part::kSink);
+}
+
+}  // namespace
+
+Job part_of(const Job& job, Part part, char* scratch) {
+  const Rows values = {scratch, scratch_stride(job), {}};
+  Job result = job;
+  if (part == Part::kProducer) result.sink = sinks::Store{values};
+  if (part == Part::kSink) result.producer = producers::Load{values};
+  return result;
+}
+
+Plan make_plan(const Job& job, GpuFacts gpu) {
+  Plan plan;
+  if (!route(job, Part::kWhole, gpu, plan) && !route_in_two_steps(job, gpu, plan))
+    throw std::logic_error("quantops: the catalog has no kernel for this call");
+  // What follows the last step is someone else's kernel, which might read before it waits.
+  plan.steps.back().next_starts_early &= gpu.early_launch;
+  return plan;
+}
+
+}  // namespace quantops::cuda

@@ -1,0 +1,35 @@
+// Producers make a thread's chunk of values, in registers and rounded to `Value`.
+#pragma once
+
+#include <concepts>
+
+#include "cuda/primitives/chunk.cuh"
+#include "quantops/jobs.h"
+
+namespace quantops::cuda {
+
+// A producer is made on the host from its job, and works in three steps:
+//   locate(place)            works out addresses without reading memory, and returns `all_of` them
+//   fetch<N>(place)          only loads, so that a kernel can have all its loads in flight
+//   compute(fetched, place)  gives the chunk, in which values past the place's count are zero
+// `pin(row)` pins its operands to a row. What it declares to the planner is in its ProducerTraits.
+template <class Producer>
+concept IsProducer =
+    std::constructible_from<Producer, Job> && requires(const Producer producer, Place<true> place) {
+      { producer.locate(place) } -> std::same_as<const char*>;
+      {
+        producer.compute(producer.template fetch<16>(place), place)
+      } -> std::same_as<Chunk<typename Producer::Value, 16>>;
+    };
+
+// Its values are not final until `finish(chunks, place_of, sum_row)` has seen the thread's whole share of a
+// row.
+template <class Producer>
+concept HasRowStatistics = Producer::kHasRowStatistics;
+
+template <class T, int N>
+struct ChunkPair {
+  Chunk<T, N> first, second;
+};
+
+}  // namespace quantops::cuda

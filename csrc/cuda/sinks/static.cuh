@@ -1,0 +1,59 @@
+// Codes with a scale and a zero point that the caller gives.
+#pragma once
+
+#include "cuda/primitives/ranges.cuh"
+#include "cuda/sinks/encoder.cuh"
+#include "cuda/sinks/sink.cuh"
+
+namespace quantops::cuda {
+
+// Without `IsPerColumn`, the scale and the zero point are the same along a row.
+template <class Element, class Rows, bool IsPerColumn>
+struct QuantizeStatic : Ungrouped {
+  Rows codes;
+  Broadcast scale, zero_point;
+
+  explicit QuantizeStatic(const Job& job) : QuantizeStatic(std::get<sinks::QuantizeStatic>(job.sink)) {}
+  explicit QuantizeStatic(const sinks::QuantizeStatic& given)
+      : codes(given.codes), scale(given.scale), zero_point(given.zero_point) {}
+
+  __device__ __forceinline__ void pin(int64_t row) { codes.pin(row); }
+
+  __device__ __forceinline__ const char* locate(auto place, Group&) const {
+    return codes.template at<Element>(place.row, place.col);
+  }
+
+  // The GPU's own conversion to integers takes NaN to 0.
+  template <class T, int N>
+  __device__ __forceinline__ void consume(const Chunk<T, N>& chunk, auto place, Group, float) const {
+    const bool has_zero_point = kIsInteger<Element> && zero_point.is_present();
+    const char* scale_row = scale.rows.at(place.row);
+    Floats<N> values;
+    if constexpr (IsPerColumn) {
+      const Floats<N> scales = load_broadcast<FloatTypes, N>(scale, scale_row, place);
+      values = chunk.widen();
+      for (int i = 0; i < N; ++i) values.at[i] /= scales.at[i];
+      if (has_zero_point) {
+        const Floats<N> zeros =
+            load_broadcast<ZeroPointTypes, N>(zero_point, zero_point.rows.at(place.row), place);
+        for (int i = 0; i < N; ++i) values.at[i] = add_zero_point(zero_if_nan(values.at[i]), zeros.at[i]);
+      }
+    } else {
+      const float of_row = load_row_value<ScaleTypes>(scale.dtype, scale_row);
+      const float zero = has_zero_point
+                             ? load_row_value<ZeroPointTypes>(zero_point.dtype, zero_point.rows.at(place.row))
+                             : 0.0f;
+      if (__builtin_expect(!Divisor::is_exact(of_row, range_of<false>(chunk).above), 0))
+        return encode_slowly<Element>(chunk, of_row, zero, -kInfinity, kInfinity).store(codes, place);
+      const Divisor divisor = Divisor::of(of_row);
+      values = chunk.widen();
+      for (float& value : values.at) value = divisor.quotient(value);
+      if (has_zero_point) {
+        for (float& value : values.at) value = add_zero_point(value, zero);
+      }
+    }
+    Chunk<Element, N>::narrow(values).store(codes, place);
+  }
+};
+
+}  // namespace quantops::cuda

@@ -1,0 +1,92 @@
+"""The compiled kernels keep to their budget, and the specialised sm_90 ones to their registers."""
+
+import importlib.metadata
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import quantops
+from quantops import _info
+
+BUDGET = 1300
+# The bytes of stack that some full-row kernels are allowed. Their threads hold 32 values in 64 registers.
+KNOWN_SPILLS = {
+    r".*Gated<": 16,
+    r".*Norm<.*Nvfp4Format": 16,
+    r"false, false, Dense, Norm<\w+, DenseRows, true>.*(Fp8|Int8|Mxfp4)Format.* (32|128)> ?>$": 16,
+    r"false, true, Dense, Norm<\w+, DenseRows, true>": 32,
+}
+
+
+def cuobjdump():
+    """From the toolkit, or from the test requirements."""
+    return shutil.which("cuobjdump") or next(
+        file.locate()
+        for file in importlib.metadata.files("nvidia-cuda-cuobjdump")
+        if file.name == "cuobjdump"
+    )
+
+
+@pytest.fixture(scope="module")
+def resources():
+    """The registers and the bytes of stack of each sm_90 kernel, by its name."""
+    library = Path(quantops.library_path()).with_name("libquantops_kernels.so")
+    usage = subprocess.check_output(
+        [cuobjdump(), "--dump-resource-usage", "--gpu-architecture", "sm_90", library], text=True
+    )
+    kernels = re.findall(r"Function (\S*_kernel\S*):\s*REG:(\d+) STACK:(\d+)", usage)
+    names = subprocess.check_output(
+        ["c++filt", "--no-params"], input="\n".join(each[0] for each in kernels), text=True
+    )
+    pairs = zip(names.splitlines(), kernels, strict=True)
+    return {re.sub(r"\w+::", "", name): (int(registers), int(stack)) for name, (_, registers, stack) in pairs}
+
+
+def group_fp8(resources):
+    return next(
+        name for name in resources if re.match(r"chunk_kernel<.* Dense, Load<BF16.*<Fp8Format.* 128>", name)
+    )
+
+
+def new_spills(resources):
+    def allowed(name):
+        return max(
+            (
+                limit
+                for pattern, limit in KNOWN_SPILLS.items()
+                if re.match(f"row_kernel<16, 2, {pattern}", name)
+            ),
+            default=0,
+        )
+
+    is_general = re.compile(r"\b(Unaligned|AnyRows)\b|List<\w+,").search
+    return {
+        name: size for name, (_, size) in resources.items() if not is_general(name) and size > allowed(name)
+    }
+
+
+def test_the_catalog_keeps_to_its_budget():
+    assert len(_info.kernel_names()) <= BUDGET
+
+
+@pytest.mark.sm_90_code
+def test_the_library_holds_the_catalog_and_no_more(resources):
+    assert len(resources) == len(_info.kernel_names())
+
+
+@pytest.mark.sm_90_code
+def test_no_specialised_kernel_starts_to_spill(resources):
+    assert new_spills(resources) == {}
+
+
+@pytest.mark.sm_90_code
+def test_a_new_spill_would_be_seen(resources):
+    assert new_spills(resources | {group_fp8(resources): (64, 8)}).get(group_fp8(resources)) == 8
+
+
+@pytest.mark.sm_90_code
+def test_group_fp8_has_the_occupancy_that_its_block_size_was_chosen_for(resources):
+    assert 32 < resources[group_fp8(resources)][0] <= 48
