@@ -9,17 +9,19 @@ from quantops._warnings import forward_warnings
 load()
 forward_warnings()
 
+from quantops._activations import act, act_and_mul, act_and_mul_quantize, act_quantize  # noqa: E402
 from quantops._formats import dequantize_groups, dequantize_tiles, quantize_groups, quantize_tiles  # noqa: E402
-from quantops._fusions import (  # noqa: E402
-    act,
-    act_and_mul,
-    act_and_mul_quantize,
-    act_quantize,
+from quantops._norms import (  # noqa: E402
+    add_layer_norm,
+    add_layer_norm_quantize,
     add_rms_norm,
     add_rms_norm_quantize,
+    layer_norm,
+    layer_norm_quantize,
     rms_norm,
     rms_norm_quantize,
 )
+from quantops._rope import qk_norm_rope, rope  # noqa: E402
 from quantops._sglang import (  # noqa: E402
     SUPPORTED_ACTIVATIONS,
     SUPPORTED_UNARY_ACTIVATIONS,
@@ -51,6 +53,8 @@ __all__ = [
     "act_and_mul",
     "act_and_mul_quantize",
     "act_quantize",
+    "add_layer_norm",
+    "add_layer_norm_quantize",
     "add_rms_norm",
     "add_rms_norm_quantize",
     "calculate_nvfp4_global_scale",
@@ -66,8 +70,11 @@ __all__ = [
     "fp4_quantize",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
+    "layer_norm",
+    "layer_norm_quantize",
     "library_path",
     "per_token_group_quant_8bit",
+    "qk_norm_rope",
     "quantize",
     "quantize_groups",
     "quantize_tiles",
@@ -76,6 +83,7 @@ __all__ = [
     "residual_gate_add_cuda",
     "rms_norm",
     "rms_norm_quantize",
+    "rope",
     "run_activation",
     "run_unary_activation",
     "silu_and_mul",

@@ -13,13 +13,17 @@ def quantize_groups(
     layout: str = "row",
     scale_rule: str | None = None,
     global_scale: Tensor | None = None,
+    static_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Quantize groups along the last dimension, and return `(q, scale)`.
 
     `format` is "fp8", "int8", "mxfp8", "mxfp4" or "nvfp4". For the first two, `group_size` is 128 unless
     given, and -1 means the whole row. `layout` is "row", "column", "column_tma", "packed_tma" or "swizzled".
+    With `static_scale`, "fp8" and "int8" use that one scale in place of measured ones.
     """
-    return torch.ops.quantops.quantize_groups(x, format, group_size, layout, scale_rule, global_scale)
+    return torch.ops.quantops.quantize_groups(
+        x, format, group_size, layout, scale_rule, global_scale, static_scale=static_scale
+    )
 
 
 def dequantize_groups(

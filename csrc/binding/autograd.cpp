@@ -79,9 +79,13 @@ struct Operation : torch::autograd::Function<Operation> {
       if (tensor_mask >> i & 1) arguments[i] = tensors[next++];
     }
     const auto derivative = reinterpret_cast<Derivative>(context->saved_data["derivative"].toInt());
-    variable_list results;
-    if (std::ranges::any_of(gradients, &at::Tensor::defined)) results = derivative(arguments, gradients);
-    results.resize(tensors.size() + 1);  // one for each input of `forward`
+    variable_list by_position, results;
+    if (std::ranges::any_of(gradients, &at::Tensor::defined)) by_position = derivative(arguments, gradients);
+    by_position.resize(arguments.size());
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (tensor_mask >> i & 1) results.push_back(std::move(by_position[i]));
+    }
+    results.emplace_back();  // one for each input of `forward`
     return results;
   }
 };

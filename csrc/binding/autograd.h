@@ -8,7 +8,8 @@
 
 namespace quantops::binding {
 
-// From an operator's arguments and its results' gradients, the gradient of each leading tensor argument.
+// From an operator's arguments and its results' gradients, the gradients of its arguments, by position.
+// Those that have none are undefined, or left off the end.
 // It is made of ATen operators, so it can be traced and differentiated again.
 // An unused result's gradient is undefined, but never every result's.
 using Derivative = std::vector<at::Tensor> (*)(c10::ArrayRef<c10::IValue> arguments,

@@ -86,7 +86,8 @@ Tensor Call::allocate(c10::SymIntArrayRef shape, ScalarType dtype) const {
 const Tensor& Call::take_buffer(c10::SymIntArrayRef shape, ScalarType dtype, InPlace in_place) {
   const int argument = std::countr_zero(unclaimed_buffers_);
   unclaimed_buffers_ &= unclaimed_buffers_ - 1;
-  if (in_place == InPlace::kYes) in_place_mask_ |= 1u << argument;
+  if (in_place != InPlace::kNo)
+    may_be_[result_count_] = in_place == InPlace::kYes ? ~0u : 1u << result_count_;
   const Tensor& buffer = *tensor_at(argument);
   check_dtype(*this, name_of(argument), buffer.scalar_type(), {dtype});
   check_shape(*this, name_of(argument), buffer, shape);
@@ -107,8 +108,9 @@ const Tensor& Call::strided_result(c10::SymIntArrayRef shape, c10::SymIntArrayRe
 }
 
 void Call::check_buffers() const {
-  for (size_t i = 0; i < arguments_.size(); ++i) {
+  for (size_t i = 0, result = 0; i < arguments_.size(); ++i) {
     if (!is_buffer(i)) continue;
+    const uint32_t may_be = may_be_[result++];
     const Tensor& buffer = *tensor_at(i);
     if (overlaps_itself(buffer)) {
       fail("expected ", name_of(i), " not to overlap itself, got shape ", buffer.sizes(), " with strides ",
@@ -117,7 +119,7 @@ void Call::check_buffers() const {
     for (size_t j = 0; j < arguments_.size(); ++j) {
       const Tensor* other = tensor_at(j);
       if (other == nullptr || (is_buffer(j) && j >= i) || !may_overlap(buffer, *other)) continue;
-      if (!is_buffer(j) && (in_place_mask_ >> i & 1) && is_same_view(buffer, *other)) continue;
+      if (!is_buffer(j) && (may_be >> j & 1) && is_same_view(buffer, *other)) continue;
       fail("expected ", name_of(i), " not to overlap ", name_of(j), ", got tensors that share memory");
     }
   }

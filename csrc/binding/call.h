@@ -22,8 +22,9 @@ using Shape = c10::SmallVector<SymInt, 6>;
 // Registering an operator checks it.
 inline constexpr size_t kMostResults = 3;
 
-// Whether a result's buffer may be exactly one of the inputs.
-enum class InPlace : bool { kNo, kYes };
+// Whether a result's buffer may be exactly one of the inputs: any, or only the argument with the result's
+// number.
+enum class InPlace { kNo, kYes, kOwnInput };
 
 class Call final : public Runtime {
  public:
@@ -76,7 +77,7 @@ class Call final : public Runtime {
   c10::ArrayRef<c10::IValue> arguments_;
   uint32_t buffer_mask_;
   uint32_t unclaimed_buffers_;
-  uint32_t in_place_mask_ = 0;
+  uint32_t may_be_[kMostResults] = {};  // for each buffer, a bit for each input that it may be
   bool preserves_buffers_ = false;
   Rehearsal* rehearsal_ = Rehearsal::current();
   c10::Device device_;

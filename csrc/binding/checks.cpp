@@ -92,6 +92,12 @@ void check_broadcasts(const Call& call, std::string_view name, const Tensor& ten
   call.fail("expected ", name, " to broadcast to shape ", shape, ", got ", sizes);
 }
 
+void check_side_operand(const Call& call, std::string_view name, const Tensor* tensor, const Tensor& x) {
+  if (tensor == nullptr) return;
+  check_dtype(call, name, tensor->scalar_type(), {x.scalar_type(), at::kFloat});
+  check_broadcasts(call, name, *tensor, x.sym_sizes());
+}
+
 int64_t checked_size(const Call& call, std::string_view name, int64_t size) {
   if (size < 1) call.fail("expected ", name, " to be positive, got ", size);
   return std::min(size, int64_t{1} << 56);

@@ -44,6 +44,9 @@ void check_width_multiple(const Call& call, std::string_view name, const SymInt&
 void check_broadcasts(const Call& call, std::string_view name, const Tensor& tensor,
                       c10::SymIntArrayRef shape);
 
+// One that is optional, has the dtype of `x` or float32, and broadcasts to it.
+void check_side_operand(const Call& call, std::string_view name, const Tensor* tensor, const Tensor& x);
+
 // Sizes are capped far above any tensor's, so that arithmetic on them cannot overflow.
 int64_t checked_size(const Call& call, std::string_view name, int64_t size);
 float checked_non_negative(const Call& call, std::string_view name, double value);

@@ -4,6 +4,8 @@
 #include <ATen/ScalarOps.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/embedding.h>
+#include <ATen/ops/embedding_dense_backward.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/stack.h>
@@ -18,6 +20,7 @@ namespace {
 Tensor widened(const c10::IValue& value) { return value.toTensor().to(at::kFloat); }
 
 Tensor like(const Tensor& gradient, const c10::IValue& input) {
+  if (input.isNone()) return {};
   const Tensor& tensor = input.toTensor();
   return at::sum_to(gradient, tensor.sym_sizes()).to(tensor.scalar_type());
 }
@@ -65,16 +68,124 @@ Tensor skipped_rows(const Tensor& x, const c10::IValue& expert_ids, int64_t expe
   return skipped;
 }
 
-// The gradients of the values and of the weight, before it is summed over rows.
-std::pair<Tensor, Tensor> differentiate_norm(const Tensor& values, const Tensor& weight, double eps,
-                                             const Tensor& gradient) {
-  const Tensor inverse_rms = (values.square().mean(-1, true) + eps).rsqrt();
-  const Tensor normalized = values * inverse_rms;
-  // Scaled before they are summed, so that no term is much larger than the result.
-  const Tensor weighted = gradient * inverse_rms * weight;
-  const Tensor projection = (weighted * (normalized / values.sym_size(-1))).sum(-1, true);
-  return {weighted - normalized * projection, gradient * normalized};
+// A norm's operands in float32, undefined where they are absent.
+struct NormTerms {
+  Tensor values, weight, bias, mod_scale;
+  double eps;
+  bool centers;
+};
+
+NormTerms norm_terms(const Tensor& values, const c10::IValue& weight, double offset, double eps) {
+  const Tensor factor =
+      weight.isNone() ? Tensor() : widened(weight).reshape_symint({values.sym_size(-1)}) + offset;
+  return {values.to(at::kFloat), factor, {}, {}, eps, false};
 }
+
+struct NormGradients {
+  Tensor values, weight, bias, mod_scale;  // not yet summed over rows
+};
+
+Tensor times(const Tensor& values, const Tensor& factor) {
+  return factor.defined() ? values * factor : values;
+}
+
+// The normalized values, and the inverse of their root mean square.
+std::pair<Tensor, Tensor> normalize(const NormTerms& terms) {
+  const Tensor centred = terms.centers ? terms.values - terms.values.mean(-1, true) : terms.values;
+  const Tensor inverse_rms = (centred.square().mean(-1, true) + terms.eps).rsqrt();
+  return {centred * inverse_rms, inverse_rms};
+}
+
+NormGradients differentiate_norm(const NormTerms& terms, const Tensor& gradient) {
+  const auto [normalized, inverse_rms] = normalize(terms);
+  const Tensor to_affine = terms.mod_scale.defined() ? gradient * (terms.mod_scale + 1) : gradient;
+  // Scaled before they are summed, so that no term is much larger than the result.
+  const Tensor weighted = times(to_affine * inverse_rms, terms.weight);
+  const SymInt width = normalized.sym_size(-1);
+  Tensor to_values = weighted - normalized * (weighted * (normalized / width)).sum(-1, true);
+  if (terms.centers) to_values = to_values - (weighted / width).sum(-1, true);
+  Tensor to_mod_scale;
+  if (terms.mod_scale.defined()) {
+    const Tensor scaled = times(normalized, terms.weight);
+    to_mod_scale = gradient * (terms.bias.defined() ? scaled + terms.bias : scaled);
+  }
+  return {to_values, to_affine * normalized, to_affine, to_mod_scale};
+}
+
+// For a weight or a bias, which may have more leading dimensions of size 1 than the values have.
+Tensor like_columns(const Tensor& gradient, const c10::IValue& input) {
+  if (input.isNone()) return {};
+  const Tensor& tensor = input.toTensor();
+  return at::sum_to(gradient, c10::SymIntArrayRef(tensor.sym_sizes().back()))
+      .reshape_symint(tensor.sym_sizes())
+      .to(tensor.scalar_type());
+}
+
+// The rotation that (cos, sin, positions, interleaved) describe, and the gradients of its tables.
+class Rotation {
+ public:
+  explicit Rotation(Arguments arguments)
+      : arguments_(arguments),
+        pairs_(arguments[0].toTensor().sym_size(-1)),
+        is_interleaved_(arguments[3].toBool()) {
+    cos_ = widened(arguments[0]), sin_ = widened(arguments[1]);
+    if (!arguments[2].isNone()) {
+      const Tensor& positions = arguments[2].toTensor();
+      // One more row, of zeros, stands for every position outside the tables.
+      const SymInt rows = cos_.sym_size(0);
+      index_ = positions.to(at::kLong).masked_fill(positions.lt(0).logical_or(positions.ge(rows)), rows);
+      const auto look_up = [&](const Tensor& table) {
+        const Tensor padded = at::cat({table, table.new_zeros_symint({1, pairs_})});
+        return at::embedding_symint(padded, index_);
+      };
+      cos_ = look_up(cos_), sin_ = look_up(sin_);
+    }
+    cos_ = cos_.unsqueeze(-2), sin_ = sin_.unsqueeze(-2);
+  }
+
+  // Returns the gradient of the values that were rotated, and adds to those of the tables.
+  Tensor differentiate(const Tensor& values, const Tensor& result_gradient) {
+    const Tensor gradient = result_gradient.to(at::kFloat);
+    const auto [a, b] = split(values);
+    const auto [to_first, to_second] = split(gradient);
+    accumulate(to_cos_, (to_first * a + to_second * b).sum(-2));
+    accumulate(to_sin_, (to_second * a - to_first * b).sum(-2));
+    const Tensor to_a = to_first * cos_ + to_second * sin_, to_b = to_second * cos_ - to_first * sin_;
+    const Tensor rotated =
+        is_interleaved_ ? at::stack({to_a, to_b}, -1).reshape_symint(with_last(to_a.sym_sizes(), 2 * pairs_))
+                        : at::cat({to_a, to_b}, -1);
+    return at::cat({rotated, gradient.slice_symint(-1, 2 * pairs_)}, -1);
+  }
+
+  Tensor to_cos() const { return to_table(to_cos_, arguments_[0]); }
+  Tensor to_sin() const { return to_table(to_sin_, arguments_[1]); }
+
+ private:
+  static void accumulate(Tensor& total, const Tensor& part) { total = total.defined() ? total + part : part; }
+
+  std::pair<Tensor, Tensor> split(const Tensor& heads) const {
+    if (is_interleaved_)
+      return {heads.slice_symint(-1, 0, 2 * pairs_, 2), heads.slice_symint(-1, 1, 2 * pairs_, 2)};
+    return {heads.slice_symint(-1, 0, pairs_), heads.slice_symint(-1, pairs_, 2 * pairs_)};
+  }
+
+  Tensor to_table(const Tensor& of_tokens, const c10::IValue& table) const {
+    // Tables are mostly constants, and long.
+    if (!table.toTensor().requires_grad()) return {};
+    if (!index_.defined()) return like(of_tokens, table);
+    Shape shape = shape_of(index_);
+    shape.push_back(pairs_);
+    const SymInt rows = table.toTensor().sym_size(0);
+    const Tensor padded =
+        at::embedding_dense_backward_symint(at::sum_to(of_tokens, shape), index_, rows + 1, -1, false);
+    return like(padded.slice_symint(0, 0, rows), table);
+  }
+
+  Arguments arguments_;
+  SymInt pairs_;
+  bool is_interleaved_;
+  Tensor cos_, sin_, index_, to_cos_, to_sin_;
+};
 
 }  // namespace
 
@@ -90,7 +201,7 @@ Gradients relu2_derivative(Arguments arguments, at::TensorList gradients) {
 
 Gradients act_and_mul_derivative(Arguments arguments, at::TensorList gradients) {
   const std::string_view activation = arguments[1].toStringView();
-  const bool is_interleaved = activation == SwigluOai::kName;
+  const bool is_apart = !arguments[6].isNone(), is_oai = activation == SwigluOai::kName;
   const std::optional<double> limit = arguments[2].toOptional<double>();
   Tensor x = widened(arguments[0]), gradient = gradients[0].to(at::kFloat);
   const Tensor skipped = skipped_rows(x, arguments[3], arguments[4].toInt(), arguments[5]);
@@ -98,25 +209,31 @@ Gradients act_and_mul_derivative(Arguments arguments, at::TensorList gradients) 
   if (skipped.defined()) x = x.masked_fill(skipped, 0), gradient = gradient.masked_fill(skipped, 0);
 
   const SymInt width = x.sym_size(-1) / 2;
-  const Tensor gate = is_interleaved ? x.slice(-1, 0, std::nullopt, 2) : x.narrow_symint(-1, 0, width);
-  const Tensor up = is_interleaved ? x.slice(-1, 1, std::nullopt, 2) : x.narrow_symint(-1, width, width);
+  Tensor gate = x, up;
+  if (is_apart)
+    up = skipped.defined() ? widened(arguments[6]).masked_fill(skipped, 0) : widened(arguments[6]);
+  else if (is_oai)
+    gate = x.slice(-1, 0, std::nullopt, 2), up = x.slice(-1, 1, std::nullopt, 2);
+  else
+    gate = x.narrow_symint(-1, 0, width), up = x.narrow_symint(-1, width, width);
   const double bound = limit ? to_float32(*limit) : 0;
   Tensor factor = limit ? up.clamp(-bound, bound) : up;
-  if (is_interleaved) factor = factor + 1;
+  if (is_oai) factor = factor + 1;
   auto [activated, to_gate] = differentiate(activation, limit ? gate.clamp_max(bound) : gate, gradient);
   to_gate = to_gate * factor;  // last, since a slope of 0 must not meet a product that overflowed
   Tensor to_up = gradient * activated;
   if (limit)
     to_gate = to_gate.masked_fill(gate.gt(bound), 0), to_up = to_up.masked_fill(up.abs().gt(bound), 0);
+  if (is_apart) return {like(to_gate, arguments[0]), {}, {}, {}, {}, {}, like(to_up, arguments[6])};
   // Batched gradients have a rule for reshape, and none for flatten.
-  const Tensor to_x = is_interleaved ? at::stack({to_gate, to_up}, -1).reshape_symint(x.sym_sizes())
-                                     : at::cat({to_gate, to_up}, -1);
+  const Tensor to_x =
+      is_oai ? at::stack({to_gate, to_up}, -1).reshape_symint(x.sym_sizes()) : at::cat({to_gate, to_up}, -1);
   return {like(to_x, arguments[0])};
 }
 
 Gradients named_gated_derivative(const char* activation, Arguments arguments, at::TensorList gradients) {
   const c10::IValue none;
-  return act_and_mul_derivative({arguments[0], activation, none, arguments[1], arguments[2], none},
+  return act_and_mul_derivative({arguments[0], activation, none, arguments[1], arguments[2], none, none},
                                 gradients);
 }
 
@@ -126,19 +243,70 @@ Gradients residual_gate_add_derivative(Arguments arguments, at::TensorList gradi
           like(gradient * widened(arguments[1]), arguments[2])};
 }
 
-Gradients rms_norm_derivative(Arguments arguments, at::TensorList gradients) {
-  const auto [to_x, to_weight] = differentiate_norm(widened(arguments[0]), widened(arguments[1]),
-                                                    arguments[2].toDouble(), gradients[0].to(at::kFloat));
-  return {like(to_x, arguments[0]), like(to_weight, arguments[1])};
+Gradients any_norm_derivative(bool centers, bool adds, Arguments arguments, at::TensorList gradients) {
+  const c10::IValue none;
+  const Arguments rest = arguments.slice(adds ? 2 : 1);
+  const c10::IValue &x = arguments[0], &weight = rest[0], &bias = rest[2], &mod_scale = rest[4],
+                    &mod_shift = rest[5];
+  const c10::IValue& gate = adds ? rest[6] : none;
+  Tensor values = x.toTensor();
+  if (adds) {
+    const Tensor& residual = arguments[1].toTensor();
+    values = values.to(residual.scalar_type());
+    // With a dimension, a float32 gate promotes the product.
+    if (!gate.isNone())
+      values = values * (gate.toTensor().dim() == 0 ? gate.toTensor().unsqueeze(0) : gate.toTensor());
+    values = (residual + values).to(residual.scalar_type());
+  }
+  NormTerms terms = norm_terms(values, weight, rest[3].toDouble(), rest[1].toDouble());
+  terms.centers = centers;
+  if (!bias.isNone()) terms.bias = widened(bias).reshape_symint({values.sym_size(-1)});
+  if (!mod_scale.isNone()) terms.mod_scale = widened(mod_scale);
+  const Tensor gradient = gradients[0].defined() ? gradients[0].to(at::kFloat) : Tensor();
+  // An unused output must not pass on the NaN of a row that cannot be normalized.
+  const Tensor zeros = gradient.defined() ? Tensor() : at::zeros_like(terms.values);
+  const NormGradients to =
+      gradient.defined() ? differentiate_norm(terms, gradient) : NormGradients{zeros, zeros, zeros, zeros};
+
+  const Tensor to_sum = adds && gradients[1].defined() ? to.values + gradients[1] : to.values;
+  Gradients results = {like(gate.isNone() ? to_sum : to_sum * widened(gate), x)};
+  if (adds) results.push_back(like(to_sum, arguments[1]));
+  results.insert(results.end(), {like_columns(to.weight, weight),
+                                 {},
+                                 like_columns(to.bias, bias),
+                                 {},
+                                 like(to.mod_scale, mod_scale),
+                                 like(gradient.defined() ? gradient : zeros, mod_shift)});
+  if (!gate.isNone()) results.push_back(like(to_sum * widened(x), gate));
+  return results;
 }
 
-Gradients add_rms_norm_derivative(Arguments arguments, at::TensorList gradients) {
-  if (!gradients[0].defined()) return {gradients[1], gradients[1], at::zeros_like(arguments[2].toTensor())};
-  const Tensor sum = arguments[0].toTensor() + arguments[1].toTensor();
-  const auto [to_sum, to_weight] = differentiate_norm(sum.to(at::kFloat), widened(arguments[2]),
-                                                      arguments[3].toDouble(), gradients[0].to(at::kFloat));
-  const Tensor to_x = like(gradients[1].defined() ? to_sum + gradients[1] : to_sum, arguments[0]);
-  return {to_x, to_x, like(to_weight, arguments[2])};
+Gradients rope_derivative(Arguments arguments, at::TensorList gradients) {
+  Rotation rotation(arguments.slice(2));
+  Gradients results;
+  for (int i = 0; i < 2; ++i) {
+    const Tensor gradient = gradients[i].defined() ? gradients[i] : at::zeros_like(arguments[i].toTensor());
+    results.push_back(like(rotation.differentiate(widened(arguments[i]), gradient), arguments[i]));
+  }
+  results.insert(results.end(), {rotation.to_cos(), rotation.to_sin()});
+  return results;
+}
+
+Gradients qk_norm_rope_derivative(Arguments arguments, at::TensorList gradients) {
+  Rotation rotation(arguments.slice(5));
+  Gradients results(5);
+  for (int i = 0; i < 2; ++i) {
+    const Tensor& heads = arguments[i].toTensor();
+    const NormTerms terms =
+        norm_terms(heads, arguments[2 + i], arguments[9].toDouble(), arguments[4].toDouble());
+    const Tensor gradient = gradients[i].defined() ? gradients[i] : at::zeros_like(heads);
+    const NormGradients to =
+        differentiate_norm(terms, rotation.differentiate(normalize(terms).first * terms.weight, gradient));
+    results[i] = like(to.values, arguments[i]);
+    results[2 + i] = like_columns(to.weight, arguments[2 + i]);
+  }
+  results.insert(results.end(), {rotation.to_cos(), rotation.to_sin()});
+  return results;
 }
 
 }  // namespace quantops::binding

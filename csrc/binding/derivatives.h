@@ -13,8 +13,15 @@ Gradients act_derivative(Arguments arguments, at::TensorList gradients);
 Gradients relu2_derivative(Arguments arguments, at::TensorList gradients);
 Gradients act_and_mul_derivative(Arguments arguments, at::TensorList gradients);
 Gradients residual_gate_add_derivative(Arguments arguments, at::TensorList gradients);
-Gradients rms_norm_derivative(Arguments arguments, at::TensorList gradients);
-Gradients add_rms_norm_derivative(Arguments arguments, at::TensorList gradients);
+Gradients rope_derivative(Arguments arguments, at::TensorList gradients);
+Gradients qk_norm_rope_derivative(Arguments arguments, at::TensorList gradients);
+
+Gradients any_norm_derivative(bool centers, bool adds, Arguments arguments, at::TensorList gradients);
+
+template <bool Centers, bool Adds>
+Gradients norm_derivative(Arguments arguments, at::TensorList gradients) {
+  return any_norm_derivative(Centers, Adds, arguments, gradients);
+}
 
 Gradients named_gated_derivative(const char* activation, Arguments arguments, at::TensorList gradients);
 

@@ -5,10 +5,10 @@
 
 namespace quantops::binding {
 
-FormatArguments FormatArguments::unbox(const c10::IValue* values) {
-  return {values[0].toStringView(), values[1].toOptional<int64_t>(), values[2].toStringView(),
-          binding::unbox<std::optional<std::string_view>>(values[3]),
-          binding::unbox<const Tensor*>(values[4])};
+FormatArguments FormatArguments::unbox(ArgumentReader& reader) {
+  return {reader.next<std::string_view>(), reader.next<std::optional<int64_t>>(),
+          reader.next<std::string_view>(), reader.next<std::optional<std::string_view>>(),
+          reader.next<const Tensor*>(),    reader.keyword<const Tensor*>()};
 }
 
 ScalarType code_dtype_of(const FormatSpec& format) {

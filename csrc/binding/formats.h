@@ -9,16 +9,17 @@ inline constexpr float kDefaultEps = 1e-10f;
 inline constexpr int64_t kWholeRow = int64_t{1} << 60;
 
 struct FormatArguments {
-  static constexpr int kArgumentCount = 5;
   static constexpr const char* kSchema =
       "str format, int? group_size=None, str layout=\"row\", str? scale_rule=None, Tensor? global_scale=None";
-  static FormatArguments unbox(const c10::IValue* values);
+  static constexpr const char* kKeywords = "Tensor? static_scale=None";
+  static FormatArguments unbox(ArgumentReader& reader);
 
   std::string_view format;
   std::optional<int64_t> group_size;
   std::string_view layout;
   std::optional<std::string_view> scale_rule;
   const Tensor* global_scale;
+  const Tensor* static_scale;
 };
 
 // The torch dtypes of a format's results.

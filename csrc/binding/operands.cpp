@@ -109,6 +109,8 @@ DType to_dtype(ScalarType dtype) {
       return DType::kUInt8;
     case at::kInt:
       return DType::kInt32;
+    case at::kLong:
+      return DType::kInt64;
     default:
       throw std::logic_error("a dtype passed the checks that no kernel takes");
   }
@@ -165,6 +167,12 @@ Broadcast as_broadcast(Call& call, const Tensor& tensor, c10::IntArrayRef shape)
   }
   rows->data = data_of(tensor, Access::kRead);
   return {*rows, to_dtype(tensor.scalar_type()), column_stride == 1};
+}
+
+Broadcast as_one_row(Call& call, const Tensor& tensor) {
+  return {{data_of(dense(call, tensor, Access::kRead), Access::kRead), 0, {}},
+          to_dtype(tensor.scalar_type()),
+          tensor.numel() > 1};
 }
 
 ScaleView as_scales(Call& call, const Tensor& tensor, Access access) {

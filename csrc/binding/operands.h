@@ -23,6 +23,9 @@ Rows as_rows(Call& call, const Tensor& tensor, Access access);
 
 Broadcast as_broadcast(Call& call, const Tensor& tensor, c10::IntArrayRef shape);
 
+// A tensor whose elements all rows share: one for each column, or a single one.
+Broadcast as_one_row(Call& call, const Tensor& tensor);
+
 // A tensor of [..., groups] with any strides.
 ScaleView as_scales(Call& call, const Tensor& tensor, Access access);
 

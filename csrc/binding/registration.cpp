@@ -9,7 +9,8 @@ namespace {
 
 class DeviceKernel final : public c10::OperatorKernel {
  public:
-  DeviceKernel(Body body, uint32_t buffer_mask) : body_(std::move(body)), buffer_mask_(buffer_mask) {}
+  DeviceKernel(Body body, uint32_t buffer_mask, size_t keyword_count)
+      : body_(std::move(body)), buffer_mask_(buffer_mask), keyword_count_(keyword_count) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
     // Copies and views made on the way are no part of any graph.
@@ -18,7 +19,8 @@ class DeviceKernel final : public c10::OperatorKernel {
     Call call(op.schema(), torch::jit::last(*stack, count), buffer_mask_);
     try {
       const IeeeDefaults while_converting_arguments;
-      body_(call, stack->data() + stack->size() - count);
+      const c10::IValue* end = stack->data() + stack->size();
+      body_(call, {end - count, end - keyword_count_});
     } catch (const std::runtime_error& error) {
       // Only the kernel library's own errors: others carry Python or out-of-memory state.
       if (typeid(error) != typeid(std::runtime_error)) throw;
@@ -34,6 +36,7 @@ class DeviceKernel final : public c10::OperatorKernel {
  private:
   Body body_;
   uint32_t buffer_mask_;
+  size_t keyword_count_;
 };
 
 void define_overload(torch::Library& library, const Operator& op, const std::string& name,
@@ -41,14 +44,18 @@ void define_overload(torch::Library& library, const Operator& op, const std::str
   c10::FunctionSchema schema = torch::schema((name + signature).c_str());
   TORCH_INTERNAL_ASSERT(schema.arguments().size() <= 32 && op.results.size() <= kMostResults, name);
   uint32_t buffer_mask = 0;
+  size_t keyword_count = 0;
   for (size_t i = 0; i < schema.arguments().size(); ++i) {
-    if (schema.arguments()[i].alias_info() != nullptr) buffer_mask |= 1u << i;
+    if (schema.arguments()[i].alias_info() != nullptr)
+      buffer_mask |= 1u << i;
+    else
+      keyword_count += schema.arguments()[i].kwarg_only();
   }
   library.def(std::move(schema), {at::Tag::pt2_compliant_tag});
 
   using c10::DispatchKey;
   for (const DispatchKey key : {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::Meta}) {
-    auto kernel = std::make_unique<DeviceKernel>(op.body, buffer_mask);
+    auto kernel = std::make_unique<DeviceKernel>(op.body, buffer_mask, keyword_count);
     library.impl(name.c_str(), key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
   }
   library.impl(name.c_str(), DispatchKey::Autograd, autograd_kernel(op.derivative, buffer_mask));
@@ -61,16 +68,19 @@ void define_overload(torch::Library& library, const Operator& op, const std::str
 }  // namespace
 
 void define(torch::Library& library, const Operator& op) {
-  if (op.results.empty()) return define_overload(library, op, op.name, "(" + op.arguments + ") -> ()");
+  const auto& [positional, keywords] = op.parameters;
+  const std::string trailing = keywords.empty() ? "" : ", " + keywords;
+  if (op.results.empty()) return define_overload(library, op, op.name, "(" + positional + ") -> ()");
   std::string returns, buffers;
   char alias = 'a';
   for (const char* result : op.results) {
     returns += c10::str(returns.empty() ? "" : ", ", "Tensor ", result);
     buffers += c10::str(", Tensor(", alias++, "!) ", result);
   }
-  define_overload(library, op, op.name, c10::str("(", op.arguments, ") -> (", returns, ")"));
+  define_overload(library, op, op.name,
+                  c10::str("(", positional, keywords.empty() ? "" : ", *", trailing, ") -> (", returns, ")"));
   define_overload(library, op, c10::str(op.name, ".out"),
-                  c10::str("(", op.arguments, ", *", buffers, ") -> ()"));
+                  c10::str("(", positional, ", *", buffers, trailing, ") -> ()"));
 }
 
 }  // namespace quantops::binding

@@ -9,12 +9,22 @@
 
 namespace quantops::binding {
 
-// Runs an operator on the arguments of its schema, which may be followed by buffers.
-using Body = std::function<void(Call&, const c10::IValue* arguments)>;
+class ArgumentReader;
+
+using Body = std::function<void(Call&, ArgumentReader)>;
+
+// In the `.out` overload, the buffers stand between the two.
+struct Parameters {
+  Parameters(std::string given, std::string by_keyword = "")
+      : positional(std::move(given)), keywords(std::move(by_keyword)) {}
+  Parameters(const char* given) : positional(given) {}
+
+  std::string positional, keywords;
+};
 
 struct Operator {
-  const char* name;
-  std::string arguments;
+  std::string name;
+  Parameters parameters;
   // The `.out` overload's keywords. Empty for an operator whose arguments include its buffers.
   std::vector<const char*> results;
   Body body;
@@ -45,23 +55,42 @@ Type unbox(const c10::IValue& value) {
   }
 }
 
-// A parameter type can stand for several arguments by having `kArgumentCount` and `unbox`.
-template <class Type>
-concept ArgumentGroup = requires { Type::kArgumentCount; };
+// Hands out a call's positional arguments in order, and apart from them its keyword-only ones.
+class ArgumentReader {
+ public:
+  ArgumentReader(const c10::IValue* positional, const c10::IValue* keywords)
+      : positional_(positional), keywords_(keywords) {}
+
+  // A type with an `unbox` of its own can stand for several arguments.
+  template <class Type>
+  Type next() {
+    if constexpr (requires { Type::unbox(*this); })
+      return Type::unbox(*this);
+    else
+      return unbox<Type>(*positional_++);
+  }
+
+  template <class Type>
+  Type keyword() {
+    return unbox<Type>(*keywords_++);
+  }
+
+ private:
+  const c10::IValue *positional_, *keywords_;
+};
 
 template <class Type>
-Type unbox_next(const c10::IValue*& next) {
-  if constexpr (ArgumentGroup<Type>)
-    return Type::unbox(std::exchange(next, next + Type::kArgumentCount));
-  else
-    return unbox<Type>(*next++);
-}
+struct Keyword {
+  static Keyword unbox(ArgumentReader& reader) { return {reader.keyword<Type>()}; }
 
-template <class... Parameters>
-Body boxed(void (*function)(Call&, Parameters...)) {
-  return [function](Call& call, const c10::IValue* next) {
+  Type value;
+};
+
+template <class... Types>
+Body boxed(void (*function)(Call&, Types...)) {
+  return [function](Call& call, ArgumentReader reader) {
     // Braces evaluate from left to right.
-    std::apply(function, std::tuple<Call&, Parameters...>{call, unbox_next<Parameters>(next)...});
+    std::apply(function, std::tuple<Call&, Types...>{call, reader.next<Types>()...});
   };
 }
 

@@ -18,7 +18,7 @@ inline RowMask as_row_mask(Call& call, const Tensor* expert_ids, int64_t expert_
     mask.row_counts = dense(call, *row_counts, Access::kRead).const_data_ptr();
     mask.has_wide_counts = row_counts->scalar_type() == at::kLong;
     mask.batch_rows = batch_rows;
-    mask.batch_divider = Divider64(batch_rows);
+    mask.batch_divider = Divider64(std::max<int64_t>(batch_rows, 1));
   }
   if (mask.is_present() && !mask.fills) call.preserve_buffers();
   return mask;

@@ -5,12 +5,30 @@
 namespace quantops::binding {
 namespace {
 
+void check_static_scale(const Call& call, const Tensor& scale, const FormatSpec& format,
+                        const FormatArguments& arguments) {
+  check_dtype(call, "static_scale", scale.scalar_type(), kFloatTypes);
+  if (!holds(scale.sym_numel().sym_eq(1)))
+    call.fail("expected static_scale to have 1 element, got shape ", scale.sym_sizes());
+  if (format.has_byte_scales())
+    call.fail("expected no static_scale for format '", format.name, "', got a tensor");
+  const auto refuse = [&](const char* name, const auto& value) {
+    call.fail("expected the default ", name, " with static_scale, got ", value);
+  };
+  if (arguments.group_size.value_or(format.group_size) != format.group_size)
+    refuse("group_size", *arguments.group_size);
+  if (arguments.layout != "row") refuse("layout", arguments.layout);
+  if (arguments.scale_rule && *arguments.scale_rule != format.rules[0].name)
+    refuse("scale_rule", *arguments.scale_rule);
+}
+
 GroupSink::Settings checked_settings(const Call& call, c10::SymIntArrayRef shape,
                                      const FormatArguments& arguments) {
   const FormatSpec& format = checked_format(call, arguments.format);
   const int64_t group_size = checked_group_size(call, format, arguments.group_size);
   const Layout layout = ScaleLayout::parse(call, arguments.layout);
   const NamedRule& rule = checked_rule(call, format, arguments.scale_rule);
+  if (arguments.static_scale != nullptr) check_static_scale(call, *arguments.static_scale, format, arguments);
   if (layout == Layout::kPackedTma && rule.rounding == Rounding::kExact)
     call.fail("expected a power-of-two scale_rule for layout 'packed_tma', got '", rule.name, "'");
   if (layout == Layout::kSwizzled && !format.has_byte_scales())
@@ -18,9 +36,13 @@ GroupSink::Settings checked_settings(const Call& call, c10::SymIntArrayRef shape
   check_global_scale(call, format, arguments.global_scale, shape);
   if (format.is_fp4()) check_width_multiple(call, "x, as it is quantized to FP4,", shape.back(), 2);
   const ScalarType stored = layout == Layout::kPackedTma ? at::kByte : scale_dtype_of(format);
-  return {format, group_size,
-          layout, options_of(format, rule.rounding, stored, kDefaultEps),
-          stored, arguments.global_scale};
+  return {format,
+          group_size,
+          layout,
+          options_of(format, rule.rounding, stored, kDefaultEps),
+          stored,
+          arguments.global_scale,
+          arguments.static_scale};
 }
 
 }  // namespace
@@ -39,12 +61,28 @@ GroupSink::GroupSink(Call& call, c10::SymIntArrayRef shape, const Settings& sett
       layout_(call, settings.layout, grouped(shape, settings.group_size)),
       codes_(call.result(with_last(shape, ceil_div(shape.back(), settings.format.is_fp4() ? 2 : 1)),
                          code_dtype_of(settings.format))),
-      scales_(layout_.declare_result(call, settings.scale_dtype)) {}
+      scales_(settings.static_scale ? call.result({}, at::kFloat)
+                                    : layout_.declare_result(call, settings.scale_dtype)) {}
 
 GroupSink::GroupSink(Call& call, c10::SymIntArrayRef shape, const FormatArguments& arguments)
     : GroupSink(call, shape, checked_settings(call, shape, arguments)) {}
 
+void GroupSink::run_static(Job& job) const {
+  const Tensor& scale = *settings_.static_scale;
+  if (codes_.numel() == 0) {
+    scales_.copy_(scale.reshape({}));
+    return;
+  }
+  job.sink = sinks::QuantizeStatic{settings_.format.element,
+                                   as_rows(call_, codes_, Access::kWrite),
+                                   as_one_row(call_, scale),
+                                   {},
+                                   dense(call_, scales_, Access::kWrite).mutable_data_ptr<float>()};
+  call_.run(job);
+}
+
 void GroupSink::run(Job& job) const {
+  if (settings_.static_scale != nullptr) return run_static(job);
   sinks::Quantize& sink = quantize_to(job, settings_.format, settings_.options);
   sink.tiling.tile_cols = settings_.group_size;
   sink.codes = as_rows(call_, codes_, Access::kWrite);

@@ -17,7 +17,7 @@ class StoreSink {
   const Tensor& output_;
 };
 
-// Groups along the last dimension.
+// Groups along the last dimension, or one static scale in their place.
 class GroupSink {
  public:
   struct Settings {
@@ -27,6 +27,7 @@ class GroupSink {
     ScaleOptions options;
     ScalarType scale_dtype;
     const Tensor* global_scale = nullptr;
+    const Tensor* static_scale = nullptr;
   };
 
   GroupSink(Call& call, c10::SymIntArrayRef shape, const Settings& settings);
@@ -36,6 +37,8 @@ class GroupSink {
   void run_on(const Tensor& x) const;
 
  private:
+  void run_static(Job& job) const;
+
   Call& call_;
   Settings settings_;
   ScaleLayout layout_;

@@ -73,7 +73,7 @@ bool allows_merging(const Job& job) {
   // A row that is shorter than a fixed group would leave groups of a size that the format does not have.
   if (sink != nullptr && !spec_of(sink->format).has_any_group_size && job.cols < sink->tiling.tile_cols)
     return false;
-  return job.rows > 1 && job.cols > 0 && !job.mask.is_present() &&
+  return job.rows > 1 && job.cols > 0 && !job.mask.is_present() && !job.rope &&
          std::visit([](const auto& producer) { return producer.kIsElementwise; }, job.producer);
 }
 

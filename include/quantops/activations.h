@@ -49,7 +49,7 @@ QUANTOPS_INLINE float times_logistic(float x, float exponent) {
 
 inline constexpr double kLog2E = 1.4426950408889634;
 
-enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kRelu2, kSwigluOai };
+enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kRelu2, kSwigluOai, kSwigluOaiApart };
 
 // How a gated activation finds its second operand. The default is the second half of the row.
 struct HalvesGating {
@@ -110,8 +110,18 @@ struct SwigluOai {
   static QUANTOPS_INLINE float factor(float up) { return up + 1.0f; }
 };
 
+// The same with `up` in a tensor of its own.
+struct SwigluOaiApart : SwigluOai {
+  static constexpr Activation kId = Activation::kSwigluOaiApart;
+  static constexpr bool kInterleaved = false;
+};
+
 using Activations = List<Silu, Gelu, GeluTanh, Relu2>;
 using GatedActivations = List<Silu, Gelu, GeluTanh, SwigluOai>;
+
+template <class... Named>
+List<Named..., SwigluOaiApart> with_unnamed_gatings(List<Named...>);
+using AllGatings = decltype(with_unnamed_gatings(GatedActivations{}));
 
 QUANTOPS_INLINE void apply_limit(float& gate, float& up, float limit) {
   gate = at_most(gate, limit);

@@ -1,4 +1,5 @@
-// The plain description of work that the binding hands to a back end: a producer's values, into a sink.
+// The plain description of work that the binding hands to a back end: a producer's values, through a
+// transform if there is one, into a sink.
 //
 // Each stage has parameters of its own type. Its `operands` shows `visit` every tensor that it addresses by
 // row, with the bits that a column takes there; `bits` is those of the job's values. Checking alignment and
@@ -10,6 +11,7 @@
 
 #include "quantops/activations.h"
 #include "quantops/layouts.h"
+#include "quantops/rope.h"
 
 namespace quantops {
 
@@ -53,14 +55,20 @@ struct Activate {
   void operands(int bits, auto& visit) { visit(x, bits); }
 };
 
-// function(gate) * up, for an `x` that holds both and so is twice as wide as the job.
+// function(gate) * up. Each `up` value lies `up_offset` bytes after its gate in `x`, unless they are
+// interleaved.
 struct Gated {
   static constexpr bool kIsElementwise = false;
   Rows x;
+  int64_t up_offset;
   Activation function;
   std::optional<float> limit;
 
-  void operands(int bits, auto& visit) { visit(x, bits); }
+  void operands(int bits, auto& visit) {
+    Rows up = x;
+    up.data = reinterpret_cast<char*>(reinterpret_cast<intptr_t>(x.data) + up_offset);
+    visit(x, bits), visit(up, bits);
+  }
 };
 
 // residual + update * gate
@@ -72,16 +80,27 @@ struct GatedResidual {
   void operands(int bits, auto& visit) { visit(update, bits), visit(residual, bits), visit(gate); }
 };
 
-// The RMS norm of `x`, or of x + residual, which is also written to `sum`.
+// (n * (weight + weight_offset) + bias) * (1 + mod_scale) + mod_shift, in which absent operands drop out.
+// `n` is the norm of `x`, or of residual + x * gate, which is also written to `sum`.
 struct Norm {
   static constexpr bool kIsElementwise = false;
   Rows x, residual, sum;
-  Broadcast weight;
-  float eps;
+  DType sum_dtype = DType::kF32;  // and the residual's
+  Broadcast gate, weight, bias, mod_scale, mod_shift;
+  float eps = 0;
+  float weight_offset = -0.0f;  // which changes no weight, not even -0
+  bool centers = false;         // a layer norm, and not an RMS norm
 
   bool adds() const { return sum.data != nullptr; }
+  // Whether it is an RMS norm with a weight, and at most an offset besides.
+  bool only_weighs() const {
+    return weight.is_present() && !centers && !gate.is_present() && !bias.is_present() &&
+           !mod_scale.is_present() && !mod_shift.is_present();
+  }
+
   void operands(int bits, auto& visit) {
-    visit(x, bits), visit(residual, bits), visit(sum, bits), visit(weight);
+    visit(x, bits), visit(residual, bits_of(sum_dtype)), visit(sum, bits_of(sum_dtype));
+    for (Broadcast* operand : {&gate, &weight, &bias, &mod_scale, &mod_shift}) visit(*operand);
   }
 };
 
@@ -140,6 +159,7 @@ struct QuantizeStatic {
   DType element;
   Rows codes;
   Broadcast scale, zero_point;
+  float* scale_copy = nullptr;  // receives a scale that all rows share
 
   void operands(int, auto& visit) { visit(codes, bits_of(element)), visit(scale), visit(zero_point); }
 };
@@ -159,10 +179,14 @@ struct Job {
   RowMask mask;
   AnyProducer producer;
   AnySink sink;
+  std::optional<transforms::Rope> rope = {};
+  // A job like this one over other rows, which one launch may serve too: the keys beside the queries.
+  Job* twin = nullptr;
 
   void operands(auto&& visit) {
     const auto of_stage = [&](auto& stage) { stage.operands(bits_of(dtype), visit); };
     std::visit(of_stage, producer);
+    if (rope) of_stage(*rope);
     std::visit(of_stage, sink);
   }
 };

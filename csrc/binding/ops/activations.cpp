@@ -38,19 +38,21 @@ void act_quantize(Call& call, const Tensor& x, std::string_view name, FormatArgu
 }
 
 struct Gating {
-  static constexpr int kArgumentCount = 4;
   static constexpr const char* kSchema =
       "float? limit=None, Tensor? expert_ids=None, int expert_step=1, Tensor? row_counts=None";
 
-  static Gating unbox(const c10::IValue* values) {
-    return {values[0].toOptional<double>(), binding::unbox<const Tensor*>(values[1]), values[2].toInt(),
-            binding::unbox<const Tensor*>(values[3])};
+  static constexpr const char* kKeywords = "Tensor? up=None";
+
+  static Gating unbox(ArgumentReader& reader) {
+    return {reader.next<std::optional<double>>(), reader.next<const Tensor*>(), reader.next<int64_t>(),
+            reader.next<const Tensor*>(), reader.keyword<const Tensor*>()};
   }
 
   std::optional<double> limit;
   const Tensor* expert_ids;
   int64_t expert_step;
-  const Tensor* row_counts;
+  const Tensor* row_counts = nullptr;
+  const Tensor* up = nullptr;
 };
 
 class GatedActivation {
@@ -59,7 +61,12 @@ class GatedActivation {
                   const Gating& gating)
       : call_(call), x_(x), activation_(activation), gating_(gating) {
     check_floats(call, name, x, 1);
-    check_width_multiple(call, name, x.sym_size(-1), 2);
+    if (gating.up == nullptr) {
+      check_width_multiple(call, name, x.sym_size(-1), 2);
+    } else {
+      check_dtype(call, "up", gating.up->scalar_type(), {x.scalar_type()});
+      check_shape(call, "up", *gating.up, x.sym_sizes());
+    }
     if (gating.limit) limit_ = checked_non_negative(call, "limit", *gating.limit);
     gating_.expert_step = checked_size(call, "expert_step", gating.expert_step);
     if (gating.expert_ids != nullptr) {
@@ -79,7 +86,7 @@ class GatedActivation {
     }
   }
 
-  Shape shape() const { return with_last(x_.sym_sizes(), x_.sym_size(-1) / 2); }
+  Shape shape() const { return gating_.up ? shape_of(x_) : with_last(x_.sym_sizes(), x_.sym_size(-1) / 2); }
 
   void store() const { run(StoreSink(call_, shape(), x_.scalar_type(), InPlace::kNo)); }
 
@@ -87,14 +94,31 @@ class GatedActivation {
   void run(const Sink& sink) const {
     if (!call_.start()) return;
     Job job = job_over(x_);
-    job.cols /= 2;
-    job.producer = producers::Gated{as_rows(call_, x_, Access::kRead), activation_, limit_};
+    if (gating_.up == nullptr) {
+      job.cols /= 2;
+      job.producer = producers::Gated{as_rows(call_, x_, Access::kRead), job.cols * x_.element_size(),
+                                      activation_, limit_};
+    } else {
+      job.producer = apart(*gating_.up);
+    }
     job.mask = as_row_mask(call_, gating_.expert_ids, gating_.expert_step, gating_.row_counts,
                            gating_.row_counts != nullptr ? x_.size(1) : 0);
     sink.run(job);
   }
 
  private:
+  // Kernels find `up` at one distance from the gates, so the two must be spaced alike.
+  producers::Gated apart(const Tensor& up) const {
+    const bool are_alike = x_.strides() == up.strides() && x_.is_neg() == up.is_neg();
+    const auto rows_in = [&](const Tensor& tensor) {
+      return as_rows(call_, are_alike ? tensor : dense(call_, tensor, Access::kRead), Access::kRead);
+    };
+    const Rows gates = rows_in(x_);
+    const intptr_t distance =
+        reinterpret_cast<intptr_t>(rows_in(up).data) - reinterpret_cast<intptr_t>(gates.data);
+    return {gates, distance, activation_ == SwigluOai::kId ? SwigluOaiApart::kId : activation_, limit_};
+  }
+
   Call& call_;
   const Tensor& x_;
   Activation activation_;
@@ -104,8 +128,7 @@ class GatedActivation {
 
 template <class Function>
 void function_and_mul(Call& call, const Tensor& input, const Tensor* expert_ids, int64_t expert_step) {
-  GatedActivation(call, "input", input, Function::kId, {std::nullopt, expert_ids, expert_step, nullptr})
-      .store();
+  GatedActivation(call, "input", input, Function::kId, {std::nullopt, expert_ids, expert_step}).store();
 }
 
 void act_and_mul(Call& call, const Tensor& x, std::string_view name, Gating gating) {
@@ -140,10 +163,17 @@ TORCH_LIBRARY_FRAGMENT(quantops, library) {
   const std::string format = c10::str(", ", FormatArguments::kSchema),
                     gating = c10::str(", ", Gating::kSchema);
   define(library, {"act", input, {"output"}, boxed(act), act_derivative});
-  define(library, {"act_quantize", input + format, {"q", "scale"}, boxed(act_quantize)});
-  define(library, {"act_and_mul", input + gating, {"output"}, boxed(act_and_mul), act_and_mul_derivative});
   define(library,
-         {"act_and_mul_quantize", input + format + gating, {"q", "scale"}, boxed(act_and_mul_quantize)});
+         {"act_quantize", {input + format, FormatArguments::kKeywords}, {"q", "scale"}, boxed(act_quantize)});
+  define(library, {"act_and_mul",
+                   {input + gating, Gating::kKeywords},
+                   {"output"},
+                   boxed(act_and_mul),
+                   act_and_mul_derivative});
+  define(library, {"act_and_mul_quantize",
+                   {input + format + gating, c10::str(FormatArguments::kKeywords, ", ", Gating::kKeywords)},
+                   {"q", "scale"},
+                   boxed(act_and_mul_quantize)});
 }
 
 }  // namespace quantops::binding

@@ -94,8 +94,9 @@ void dequantize_groups(Call& call, const Tensor& q, const Tensor& scale, std::st
       layout = Layout::kFlatRow;
     }
   }
-  const ScaleLayout scales(call, layout, scale_shape);
-  check_shape(call, "scale", scale, scales.tensor_shape());
+  const bool has_one_scale = layout == Layout::kRow && scale.dim() == 0;
+  const ScaleLayout scales(call, layout, has_one_scale ? Shape{1} : scale_shape);
+  if (!has_one_scale) check_shape(call, "scale", scale, scales.tensor_shape());
   const StoreSink sink(call, shape, out_dtype, InPlace::kNo);
   if (!layout_name && layout == Layout::kFlatRow) warn_if_fits_swizzled(call, scale, scale_shape);
   if (!call.start()) return;
@@ -108,7 +109,7 @@ void dequantize_groups(Call& call, const Tensor& q, const Tensor& scale, std::st
   job.producer = producers::Decode{as_rows(call, q, Access::kRead),
                                    element,
                                    view,
-                                   {1, 1, group_size},
+                                   {1, 1, has_one_scale ? kWholeRow : group_size},
                                    as_global_scale(call, global_scale)};
   sink.run(job);
 }

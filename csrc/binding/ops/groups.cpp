@@ -43,7 +43,7 @@ void per_token_group_quant_8bit(Call& call, const Tensor& input, const Tensor& o
 
 TORCH_LIBRARY_FRAGMENT(quantops, library) {
   define(library, {"quantize_groups",
-                   c10::str("Tensor x, ", FormatArguments::kSchema),
+                   {c10::str("Tensor x, ", FormatArguments::kSchema), FormatArguments::kKeywords},
                    {"q", "scale"},
                    boxed(quantize_groups)});
   define(library, {"per_token_group_quant_8bit",

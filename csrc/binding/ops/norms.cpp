@@ -1,24 +1,24 @@
-// RMS norms, with or without a residual, stored or quantized.
-#include "binding/checks.h"
+// RMS and layer norms, with or without a residual, stored or quantized.
 #include "binding/derivatives.h"
-#include "binding/overlap.h"
+#include "binding/norm.h"
 #include "binding/sinks.h"
 
 namespace quantops::binding {
 namespace {
 
-class Norm {
+struct Residual {
+  const Tensor* residual = nullptr;
+  const Tensor* gate = nullptr;
+};
+
+class NormCall {
  public:
-  Norm(Call& call, const Tensor& x, const Tensor* residual, const Tensor& weight, double eps)
-      : call_(call), x_(x), residual_(residual), weight_(weight) {
-    check_floats(call, "x", x, 1);
-    if (residual != nullptr) {
-      check_dtype(call, "residual", residual->scalar_type(), {x.scalar_type()});
-      check_shape(call, "residual", *residual, x.sym_sizes());
-    }
-    check_dtype(call, "weight", weight.scalar_type(), {x.scalar_type(), at::kFloat});
-    check_shape(call, "weight", weight, {x.sym_size(-1)});
-    eps_ = checked_non_negative(call, "eps", eps);
+  NormCall(Call& call, const Tensor& x, Residual added, const Norm& norm)
+      : call_(call), x_(x), added_(added), norm_(norm) {
+    if (added.residual == nullptr) return;
+    check_dtype(call, "residual", added.residual->scalar_type(), {x.scalar_type(), at::kFloat});
+    check_shape(call, "residual", *added.residual, x.sym_sizes());
+    check_side_operand(call, "gate", added.gate, x);
   }
 
   void store() const { run(StoreSink(call_, x_.sym_sizes(), x_.scalar_type(), InPlace::kYes)); }
@@ -27,57 +27,74 @@ class Norm {
  private:
   template <class Sink>
   void run(const Sink& sink) const {
-    const Tensor* sum = residual_ ? &call_.result(x_.sym_sizes(), x_.scalar_type(), InPlace::kYes) : nullptr;
+    const Tensor* residual = added_.residual;
+    const Tensor* sum =
+        residual ? &call_.result(x_.sym_sizes(), residual->scalar_type(), InPlace::kYes) : nullptr;
     if (!call_.start()) return;
-    // Kernels write `sum` before they read the weights, and a single row's `sum` may be exactly the weights.
-    const bool overwrites_weight = sum != nullptr && may_overlap(*sum, weight_);
-    const Tensor weight =
-        overwrites_weight ? call_.keep(weight_.clone()) : dense(call_, weight_, Access::kRead);
     Job job = job_over(x_);
-    job.producer = producers::Norm{.x = as_rows(call_, x_, Access::kRead),
-                                   .residual = sum ? as_rows(call_, *residual_, Access::kRead) : Rows{},
-                                   .sum = sum ? as_rows(call_, *sum, Access::kWrite) : Rows{},
-                                   .weight = as_broadcast(call_, weight, x_.sizes()),
-                                   .eps = eps_};
+    producers::Norm& producer = norm_.produce(call_, job, x_, sum);
+    if (sum != nullptr) {
+      producer.residual = as_rows(call_, *residual, Access::kRead);
+      producer.sum = as_rows(call_, *sum, Access::kWrite);
+      producer.sum_dtype = to_dtype(sum->scalar_type());
+      if (added_.gate != nullptr) producer.gate = as_broadcast(call_, *added_.gate, x_.sizes());
+    }
     sink.run(job);
   }
 
   Call& call_;
   const Tensor& x_;
-  const Tensor* residual_;
-  const Tensor& weight_;
-  float eps_;
+  Residual added_;
+  const Norm& norm_;
 };
 
-void rms_norm(Call& call, const Tensor& x, const Tensor& weight, double eps) {
-  Norm(call, x, nullptr, weight, eps).store();
-}
+template <bool Centers>
+struct Norms {
+  static void plain(Call& call, const Tensor& x, const Tensor* weight, double eps, NormOptions options) {
+    NormCall(call, x, {}, Norm(call, "x", x, "weight", weight, eps, options, Centers)).store();
+  }
 
-void rms_norm_quantize(Call& call, const Tensor& x, const Tensor& weight, double eps,
-                       FormatArguments format) {
-  Norm(call, x, nullptr, weight, eps).quantize(format);
-}
+  static void quantized(Call& call, const Tensor& x, const Tensor* weight, double eps, NormOptions options,
+                        FormatArguments format) {
+    NormCall(call, x, {}, Norm(call, "x", x, "weight", weight, eps, options, Centers)).quantize(format);
+  }
 
-void add_rms_norm(Call& call, const Tensor& x, const Tensor& residual, const Tensor& weight, double eps) {
-  Norm(call, x, &residual, weight, eps).store();
-}
+  static void adding(Call& call, const Tensor& x, const Tensor& residual, const Tensor* weight, double eps,
+                     NormOptions options, Keyword<const Tensor*> gate) {
+    NormCall(call, x, {&residual, gate.value}, Norm(call, "x", x, "weight", weight, eps, options, Centers))
+        .store();
+  }
 
-void add_rms_norm_quantize(Call& call, const Tensor& x, const Tensor& residual, const Tensor& weight,
-                           double eps, FormatArguments format) {
-  Norm(call, x, &residual, weight, eps).quantize(format);
-}
+  static void adding_quantized(Call& call, const Tensor& x, const Tensor& residual, const Tensor* weight,
+                               double eps, NormOptions options, Keyword<const Tensor*> gate,
+                               FormatArguments format) {
+    NormCall(call, x, {&residual, gate.value}, Norm(call, "x", x, "weight", weight, eps, options, Centers))
+        .quantize(format);
+  }
+
+  static void define_all(torch::Library& library, const std::string& name) {
+    const std::string alone = "Tensor x, Tensor? weight, float eps";
+    const std::string added = "Tensor x, Tensor residual, Tensor? weight, float eps";
+    const std::string format = c10::str(", ", FormatArguments::kSchema);
+    const std::string options = NormOptions::kKeywords, gated = options + ", Tensor? gate=None";
+    const std::string scaled = c10::str(", ", FormatArguments::kKeywords);
+    define(library, {name, {alone, options}, {"output"}, boxed(plain), norm_derivative<Centers, false>});
+    define(library,
+           {name + "_quantize", {alone + format, options + scaled}, {"q", "scale"}, boxed(quantized)});
+    define(library,
+           {"add_" + name, {added, gated}, {"output", "sum"}, boxed(adding), norm_derivative<Centers, true>});
+    define(library, {"add_" + name + "_quantize",
+                     {added + format, gated + scaled},
+                     {"q", "scale", "sum"},
+                     boxed(adding_quantized)});
+  }
+};
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(quantops, library) {
-  const std::string plain = "Tensor x, Tensor weight, float eps";
-  const std::string adding = "Tensor x, Tensor residual, Tensor weight, float eps";
-  const std::string format = c10::str(", ", FormatArguments::kSchema);
-  define(library, {"rms_norm", plain, {"output"}, boxed(rms_norm), rms_norm_derivative});
-  define(library, {"rms_norm_quantize", plain + format, {"q", "scale"}, boxed(rms_norm_quantize)});
-  define(library, {"add_rms_norm", adding, {"output", "sum"}, boxed(add_rms_norm), add_rms_norm_derivative});
-  define(library,
-         {"add_rms_norm_quantize", adding + format, {"q", "scale", "sum"}, boxed(add_rms_norm_quantize)});
+  Norms<false>::define_all(library, "rms_norm");
+  Norms<true>::define_all(library, "layer_norm");
 }
 
 }  // namespace quantops::binding

@@ -10,8 +10,7 @@ void residual_gate_add(Call& call, const Tensor& residual, const Tensor& update,
   check_floats(call, "residual", residual, 0);
   check_dtype(call, "update", update.scalar_type(), {residual.scalar_type()});
   check_shape(call, "update", update, residual.sym_sizes());
-  check_dtype(call, "gate", gate.scalar_type(), {residual.scalar_type(), at::kFloat});
-  check_broadcasts(call, "gate", gate, residual.sym_sizes());
+  check_side_operand(call, "gate", &gate, residual);
   const Tensor& output = call.result(residual.sym_sizes(), residual.scalar_type(), InPlace::kYes);
   if (!call.start()) return;
   const Elementwise operands(call, output);

@@ -13,6 +13,10 @@ void log(const char* loop, const Job& job, Runtime& runtime) {
 }
 
 void drain(const Job& job, const sinks::Store& sink, Runtime& runtime) {
+  if (job.rope) {
+    log("rotation", job, runtime);
+    return store_rotated(job, *job.rope, sink, runtime);
+  }
   const auto* transposed = std::get_if<producers::Transpose>(&job.producer);
   log(transposed ? "transposition" : "store", job, runtime);
   return transposed ? transpose(job, *transposed, sink, runtime) : store(job, sink, runtime);
@@ -42,6 +46,7 @@ void run(Job& job, Runtime& runtime) {
   // Starting a row costs as much as a few hundred values do.
   if (job.cols < kBlock) merge_rows(job);
   std::visit([&](const auto& sink) { drain(job, sink, runtime); }, job.sink);
+  if (job.twin != nullptr) QUANTOPS_ISA::run(*job.twin, runtime);
 }
 
 }  // namespace quantops::cpu::QUANTOPS_ISA

@@ -13,6 +13,10 @@ constexpr int64_t kRunWidth = 16 * kBlock;
 
 template <class Element>
 void quantize_static_run(const Job& job, const sinks::QuantizeStatic& sink, Run run) {
+  if (job.mask.skips(run.row)) {
+    if (job.mask.fills) std::memset(sink.codes.at<Element>(run.row, run.begin), 0, run.end - run.begin);
+    return;
+  }
   const RowProducer producer(job, run.row);
   Block values, scales, zero_points;
   for_each_block(run, [&](int64_t col, int64_t count) {
@@ -52,6 +56,7 @@ void store(const Job& job, const sinks::Store& sink, Runtime& runtime) {
 }
 
 void quantize_static(const Job& job, const sinks::QuantizeStatic& sink, Runtime& runtime) {
+  if (sink.scale_copy != nullptr) widen(sink.scale, 0, 0, 1, sink.scale_copy);
   select(ByteElements{}, sink.element, [&]<class Element>(Element) {
     const auto quantize_run = [&](Run run) { quantize_static_run<Element>(job, sink, run); };
     for_each_run(runtime, job, run_width(job, kRunWidth), [&] { return quantize_run; });

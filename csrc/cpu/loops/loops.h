@@ -13,6 +13,7 @@ inline constexpr size_t kCacheLine = 64;
 using Block [[gnu::aligned(kCacheLine)]] = float[kBlock];
 
 void store(const Job& job, const sinks::Store& sink, Runtime& runtime);
+void store_rotated(const Job& job, const transforms::Rope& rope, const sinks::Store& sink, Runtime& runtime);
 void quantize_static(const Job& job, const sinks::QuantizeStatic& sink, Runtime& runtime);
 void quantize_groups(const Job& job, const sinks::Quantize& sink, Runtime& runtime);
 

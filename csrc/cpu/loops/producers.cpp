@@ -7,14 +7,17 @@
 namespace quantops::cpu::QUANTOPS_ISA {
 namespace {
 
-// The order of additions depends on `count` alone, and not on the instruction set.
-template <class Type>
-double sum_of_squares(Stream<Type> stream, int64_t count) {
+// The sum of term(values) over a stream. The order of additions depends on `count` alone, and not on the
+// instruction set.
+template <class Type, class Term>
+double sum_of(Stream<Type> stream, int64_t count, Term term) {
   constexpr int kSums = 32, kVectors = kSums / kLanes;
   Floats vectors[kVectors] = {};
   const auto add = [&](int64_t first, int64_t i, auto lanes) {
-    const Floats values = stream.read(first + i, lanes);
-    vectors[i / kLanes] += values * values;
+    const Floats terms = term(stream.read(first + i, lanes));
+    vectors[i / kLanes] +=
+        lanes == kLanes ? terms
+                        : from_lanes<Floats>([&](int lane) { return lane < lanes ? terms[lane] : 0.0f; });
   };
   int64_t first = 0;
   for (; first + kSums <= count; first += kSums) {
@@ -33,8 +36,7 @@ double sum_of_squares(Stream<Type> stream, int64_t count) {
 // At most a block of one row.
 struct Place {
   int64_t row, col, count;
-  int64_t cols;
-  float inverse_rms;
+  RowStatistics statistics;
 
   template <class Type>
   Stream<Type> in(const Rows& rows) const {
@@ -142,7 +144,7 @@ template <class Type, class Sink>
 void emit(const producers::Gated& producer, const Place& place, Sink sink) {
   char* x = producer.x.at(place.row);
   const int64_t col = place.col, count = place.count;
-  select(GatedActivations{}, producer.function, [&]<class Function>(Function) {
+  select(AllGatings{}, producer.function, [&]<class Function>(Function) {
     if constexpr (Function::kInterleaved) {
       alignas(Block) float pairs[2 * kBlock];
       Block gates, ups;
@@ -151,8 +153,8 @@ void emit(const producers::Gated& producer, const Place& place, Sink sink) {
       emit_gated<Function>(Stream<F32>(reinterpret_cast<char*>(gates), 0),
                            Stream<F32>(reinterpret_cast<char*>(ups), 0), producer.limit, count, sink);
     } else {
-      emit_gated<Function>(Stream<Type>(x, col), Stream<Type>(x, place.cols + col), producer.limit, count,
-                           sink);
+      emit_gated<Function>(Stream<Type>(x, col), Stream<Type>(x + producer.up_offset, col), producer.limit,
+                           count, sink);
     }
   });
 }
@@ -169,33 +171,93 @@ void emit(const producers::GatedResidual& producer, const Place& place, Sink sin
   });
 }
 
-const Rows& normalized_rows(const producers::Norm& norm) { return norm.adds() ? norm.sum : norm.x; }
+// Writes residual + x * gate, whose product is rounded as that of a gated residual is.
+template <class Type, class Sum>
+void write_sum(const producers::Norm& norm, const Place& place) {
+  const Stream<Type> x = place.in<Type>(norm.x);
+  const Stream<Sum> residual = place.in<Sum>(norm.residual), sum = place.in<Sum>(norm.sum);
+  if (!norm.gate.is_present()) {
+    return for_each_vector(place.count, [=](int64_t i, auto lanes) {
+      sum.write(i, lanes, x.read(i, lanes) + residual.read(i, lanes));
+    });
+  }
+  const bool rounds = norm.gate.dtype == Sum::kId;
+  with_stream<Type>(norm.gate, place, [&](auto gate) {
+    for_each_vector(place.count, [=](int64_t i, auto lanes) {
+      const Floats product = x.read(i, lanes) * gate.read(i, lanes);
+      sum.write(i, lanes, (rounds ? round_to<Sum>(product) : product) + residual.read(i, lanes));
+    });
+  });
+}
+
+// Calls body(type, rows) with what the norm reads.
+template <class Type, class Body>
+void with_normalized_rows(const producers::Norm& norm, Body body) {
+  if (norm.adds() && norm.sum_dtype != Type::kId) return body(F32{}, norm.sum);
+  body(Type{}, norm.adds() ? norm.sum : norm.x);
+}
 
 // Also writes the row's `sum`.
 template <class Type>
-float find_inverse_rms(const producers::Norm& norm, int64_t row, int64_t cols) {
-  double total = 0;
-  for_each_block({row, 0, cols}, [&](int64_t col, int64_t count) {
-    const Stream<Type> sum(normalized_rows(norm).at(row), col);
-    if (norm.adds()) {
-      const Stream<Type> x(norm.x.at(row), col), residual(norm.residual.at(row), col);
-      for_each_vector(count, [=](int64_t i, auto lanes) {
-        sum.write(i, lanes, x.read(i, lanes) + residual.read(i, lanes));
+RowStatistics measure_row(const producers::Norm& norm, int64_t row, int64_t cols) {
+  RowStatistics statistics;
+  with_normalized_rows<Type>(norm, [&]<class Sum>(Sum, const Rows& rows) {
+    const auto mean_of = [&](bool is_first_pass, auto term) {
+      double total = 0;
+      for_each_block({row, 0, cols}, [&](int64_t col, int64_t count) {
+        if (is_first_pass && norm.adds()) write_sum<Type, Sum>(norm, {row, col, count, {}});
+        total += sum_of(Stream<Sum>(rows.at(row), col), count, term);
       });
-    }
-    total += sum_of_squares(sum, count);
+      return total / static_cast<double>(cols);
+    };
+    if (norm.centers)
+      statistics.mean = static_cast<float>(mean_of(true, [](Floats values) { return values; }));
+    const double variance =
+        norm.centers
+            ? mean_of(false,
+                      [mean = statistics.mean](Floats values) { return (values - mean) * (values - mean); })
+            : mean_of(true, [](Floats values) { return values * values; });
+    statistics.inverse_deviation = static_cast<float>(1 / __builtin_sqrt(variance + norm.eps));
   });
-  return static_cast<float>(1 / __builtin_sqrt(total / static_cast<double>(cols) + norm.eps));
+  return statistics;
 }
 
 template <class Type, class Sink>
 void emit(const producers::Norm& norm, const Place& place, Sink sink) {
-  const Stream<Type> x = place.in<Type>(normalized_rows(norm));
-  with_stream<Type>(norm.weight, place, [&](auto weight) {
-    for_each_vector(place.count, [=, inverse = place.inverse_rms](int64_t i, auto lanes) {
-      sink(i, lanes, x.read(i, lanes) * inverse * weight.read(i, lanes));
+  const float mean = place.statistics.mean, inverse = place.statistics.inverse_deviation;
+  if (norm.only_weighs() && (!norm.adds() || norm.sum_dtype == Type::kId)) {
+    const Stream<Type> x = place.in<Type>(norm.adds() ? norm.sum : norm.x);
+    return with_stream<Type>(norm.weight, place, [&](auto weight) {
+      for_each_vector(place.count, [=, offset = norm.weight_offset](int64_t i, auto lanes) {
+        sink(i, lanes, x.read(i, lanes) * inverse * (weight.read(i, lanes) + offset));
+      });
+    });
+  }
+  // A short loop for each operand that is there.
+  Block block;
+  float* values = block;
+  with_normalized_rows<Type>(norm, [&]<class Sum>(Sum, const Rows& rows) {
+    for_each_vector(place.count, [=, x = place.in<Sum>(rows)](int64_t i, auto lanes) {
+      save(values + i, lanes, (x.read(i, lanes) - mean) * inverse);
     });
   });
+  const auto apply = [&](const Broadcast& operand, auto combine) {
+    if (!operand.is_present()) return;
+    with_stream<Type>(operand, place, [&](auto stream) {
+      for_each_vector(place.count, [=](int64_t i, auto lanes) {
+        save(values + i, lanes, combine(load(values + i, lanes), stream.read(i, lanes)));
+      });
+    });
+  };
+  const auto times = [](float offset) {
+    return [offset](Floats so_far, Floats factor) { return so_far * (factor + offset); };
+  };
+  const auto plus = [](Floats so_far, Floats term) { return so_far + term; };
+  apply(norm.weight, times(norm.weight_offset));
+  apply(norm.bias, plus);
+  apply(norm.mod_scale, times(1));
+  apply(norm.mod_shift, plus);
+  for_each_vector(place.count, [=](int64_t i, auto lanes) { sink(i, lanes, load(values + i, lanes)); });
 }
 
 template <class Type, class Sink>
@@ -208,12 +270,12 @@ void emit_any(const AnyProducer& any, const Place& place, Sink sink) {
 RowProducer::RowProducer(const Job& job, int64_t row) : job_(job), row_(row) {
   if (const auto* norm = std::get_if<producers::Norm>(&job.producer)) {
     select(FloatTypes{}, job.dtype,
-           [&]<class Type>(Type) { inverse_rms_ = find_inverse_rms<Type>(*norm, row, job.cols); });
+           [&]<class Type>(Type) { statistics_ = measure_row<Type>(*norm, row, job.cols); });
   }
 }
 
 void RowProducer::produce(int64_t col, int64_t count, float* values) const {
-  const Place place = {row_, col, count, job_.cols, inverse_rms_};
+  const Place place = {row_, col, count, statistics_};
   // What was only loaded needs no rounding.
   if (const auto* loaded = std::get_if<producers::Load>(&job_.producer))
     return fill(*loaded, place, job_.dtype, values);
@@ -225,7 +287,7 @@ void RowProducer::produce(int64_t col, int64_t count, float* values) const {
 }
 
 void RowProducer::store(int64_t col, int64_t count, char* row) const {
-  const Place place = {row_, col, count, job_.cols, inverse_rms_};
+  const Place place = {row_, col, count, statistics_};
   select(FloatTypes{}, job_.dtype, [&]<class Type>(Type) {
     emit_any<Type>(job_.producer, place,
                    [output = Stream<Type>(row, col)](int64_t i, auto lanes, Floats values) {

@@ -11,6 +11,10 @@ inline int64_t run_width(const Job& job, int64_t preferred) {
   return std::holds_alternative<producers::Norm>(job.producer) ? at_least(job.cols, preferred) : preferred;
 }
 
+struct RowStatistics {
+  float mean = 0, inverse_deviation = 0;
+};
+
 class RowProducer {
  public:
   // Works out the row's statistics, if its producer has any.
@@ -24,7 +28,7 @@ class RowProducer {
  private:
   const Job& job_;
   int64_t row_;
-  float inverse_rms_ = 0;
+  RowStatistics statistics_;
 };
 
 }  // namespace quantops::cpu::QUANTOPS_ISA
