@@ -8,6 +8,7 @@ namespace quantops::cuda {
 namespace {
 
 constexpr int64_t kMostSlabsReadByAThread = 32;
+constexpr int64_t kMostSlabRows = 1 << 30;  // kernels count them in 32 bits
 
 Summary reserve_summary(Planner& planner, int64_t bands, int64_t slabs, int64_t entries, int64_t entry_cols) {
   return {planner.reserve_scratch(bands * slabs * entries * sizeof(Range)), slabs, entries,
@@ -47,7 +48,7 @@ bool plan_thin_columns(Planner& planner, const sinks::Quantize& sink) {
   grid.height = is_short ? 1 : static_cast<int>(kThreads / cols);
   const int64_t most_slabs =
       is_short ? 1 : at_least<int64_t>(planner.multiprocessors * tuning::kThinBlocksPerSm / bands, 1);
-  const int64_t slab_rows = at_most<int64_t>(ceil_div(band_rows, most_slabs), 1 << 30);
+  const int64_t slab_rows = at_most(ceil_div(band_rows, most_slabs), kMostSlabRows);
   grid.slab_rows = static_cast<int>(round_up(slab_rows, grid.height * ThinColumnGrid::kRowsPerStep));
   grid.slabs = static_cast<uint32_t>(ceil_div(band_rows, grid.slab_rows));
   grid.bands = bands;
@@ -84,7 +85,8 @@ bool plan_columns(Planner& planner, const sinks::Quantize& sink) {
     lanes /= 2;
   const int64_t strips = ceil_div(cols, chunk * lanes);
   const int64_t most_slabs = is_short ? 1 : at_least<int64_t>(wanted_blocks / (strips * bands), 1);
-  const int64_t slab_rows = round_up(ceil_div(tile_rows, most_slabs), kThreads / lanes);
+  const int64_t slab_rows =
+      round_up(at_most(ceil_div(tile_rows, most_slabs), kMostSlabRows), kThreads / lanes);
   const int64_t slabs = ceil_div(tile_rows, slab_rows), blocks = bands * slabs * strips;
 
   ColumnGrid grid = {.cols = cols,

@@ -22,18 +22,17 @@ class Strip {
     offset = (threadIdx.x & ((1 << grid.lanes_log2) - 1)) * N;
     count_ = count_before<N>(grid.cols, first_col + offset);
     const Bands::Extent extent = grid.bands.rows_of(band);
-    first_row_ = extent.first_row + slab * grid.slab_rows + (threadIdx.x >> grid.lanes_log2);
-    end_row_ = extent.first_row + at_most((slab + 1) * grid.slab_rows, extent.rows);
+    const int64_t in_band = int64_t{slab} * grid.slab_rows;
+    const int lane_row = threadIdx.x >> grid.lanes_log2;
+    first_row_ = extent.first_row + in_band + lane_row;
+    rows_ = static_cast<int>(clamp<int64_t>(extent.rows - in_band, 0, grid.slab_rows)) - lane_row;
+    if (count_ == 0) rows_ = 0;
     steps = static_cast<int>(ceil_div(grid.slab_rows << grid.lanes_log2, kThreads * kRowsPerStep));
   }
 
   __device__ __forceinline__ Place<IsAligned> place(int step, int j) const {
-    const int64_t row = first_row_ + (int64_t{step} * kRowsPerStep + j) * (kThreads >> grid_.lanes_log2);
-    return {row, first_col + offset, row < end_row_ ? count_ : 0};
-  }
-
-  __device__ __forceinline__ const char* first_address(const auto& x) const {
-    return x.template at<T>(first_row_, first_col + offset);
+    const int ahead = (step * kRowsPerStep + j) * (kThreads >> grid_.lanes_log2);
+    return {first_row_ + ahead, first_col + offset, ahead >= rows_ ? 0 : IsAligned ? N : count_};
   }
 
   // `chunks` holds one step, or several.
@@ -77,8 +76,8 @@ class Strip {
 
  private:
   const ColumnGrid& grid_;
-  int count_;
-  int64_t first_row_, end_row_;
+  int count_, rows_;
+  std::conditional_t<IsAligned, uint32_t, int64_t> first_row_;
 };
 
 // With aligned 16-bit values, a thread has the registers to load two steps at once.
@@ -87,7 +86,6 @@ __global__ void __launch_bounds__(ColumnGrid::kThreads, ColumnGrid::kBlocksPerSm
     measure_columns_kernel(NextKernel next, const __grid_constant__ ColumnGrid grid,
                            const __grid_constant__ typename Map::Rows x, char* scratch) {
   const Strip<N, T, Map::kIsAligned> strip(grid);
-  compute_now(strip.first_address(x), scratch);
   wait_for_earlier_kernels(next);
   Chunk<T, N> chunks[ColumnGrid::kRowsPerStep * (Map::kIsAligned && T::kBits == 16 ? 2 : 1)];
   const Range range = strip.template measure<HasZeroPoint>(x, chunks);
@@ -158,8 +156,6 @@ __global__ void __launch_bounds__(ColumnGrid::kThreads,
   const int64_t col = strip.first_col + threadIdx.x, tile = grid.by_tile_cols.divide(col);
   const bool has_column = threadIdx.x < strip.width && col < grid.cols;
 
-  compute_now(strip.first_address(x), scratch + grid.summary.offset, sink.codes.data,
-              sink.writer.scales.rows.data);
   wait_for_earlier_kernels(next);
   Chunk<T, N> chunks[kRowsPerStep];
   Range range;
