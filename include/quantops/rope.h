@@ -15,11 +15,9 @@ struct Rope {
   Divider64 by_heads;
   bool is_interleaved = false;
 
-  // The row of `cos` and `sin` for a row of the job, or -1 for a position outside the tables.
-  QUANTOPS_INLINE int64_t table_row(int64_t row) const {
-    const int64_t token = by_heads.divide(row);
+  // The row of `cos` and `sin` for a token, whose position is at `address`. It is -1 outside the tables.
+  QUANTOPS_INLINE int64_t table_row(int64_t token, const char* address) const {
     if (!positions.is_present()) return token;
-    const char* address = positions.rows.at(token);
     const int64_t position = positions.dtype == DType::kInt64 ? *reinterpret_cast<const int64_t*>(address)
                                                               : *reinterpret_cast<const int32_t*>(address);
     return static_cast<uint64_t>(position) < static_cast<uint64_t>(table_rows) ? position : -1;

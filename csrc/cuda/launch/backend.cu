@@ -75,7 +75,9 @@ void run(Job& job, Runtime& runtime) {
     const auto launch = [&](const Job& part) {
       return launchers[step.kernel]({part, step, scratch, config});
     };
-    check(step.part == Part::kWhole ? launch(job) : launch(part_of(job, step.part, scratch)), runtime.device);
+    check(step.part == Part::kWhole ? launch(job)
+                                    : launch(part_of(step.is_twin ? *job.twin : job, step.part, scratch)),
+          runtime.device);
   }
 }
 

@@ -8,6 +8,7 @@
 #include "cuda/plan/catalog.h"
 #include "cuda/shapes/chunks.cuh"
 #include "cuda/shapes/columns.cuh"
+#include "cuda/shapes/heads.cuh"
 #include "cuda/shapes/long_rows.cuh"
 #include "cuda/shapes/rows.cuh"
 #include "cuda/shapes/spans.cuh"
@@ -38,7 +39,17 @@ cudaError_t launch_pipeline(const Launch& launch) {
   static_assert(IsRowMap<Map> && IsProducer<Producer> && IsSink<Sink, typename Producer::Value>);
   static_assert(HasRowStatistics<Producer> == K.traits().has_row_statistics);
   constexpr int N = K.chunk();
-  if constexpr (K.shape == kSquareLongRows) {
+  if constexpr (K.transform.kind == TransformKind::kRope) {
+    const Job& twin = launch.job.twin != nullptr ? *launch.job.twin : launch.job;
+    const HeadStages<Producer, Sink> stages = {{{producer, sink}, {Producer(twin), Sink(twin)}}};
+    if constexpr (K.shape == kPairs) {
+      return start(launch, pair_kernel<Producer, Sink>, *launch.job.rope, stages);
+    } else {
+      using Transform = Rope<Selected<FloatTypes, static_cast<DType>(K.transform.option)>>;
+      static_assert(IsTransform<Transform, typename Producer::Value>);
+      return start(launch, head_kernel<Map, Producer, Transform, Sink>, Transform(launch.job), stages);
+    }
+  } else if constexpr (K.shape == kSquareLongRows) {
     return start(launch, square_long_rows_kernel<N, Map, Producer>, producer, launch.scratch);
   } else if constexpr (K.shape == kLongRows) {
     return start(launch, long_row_kernel<N, Map, Producer, Sink>, producer, sink, launch.scratch);

@@ -3,8 +3,9 @@
 
 #include "cuda/producers/activations.cuh"
 #include "cuda/producers/decoders.cuh"
-#include "cuda/producers/norm.cuh"
+#include "cuda/producers/general_norm.cuh"
 #include "cuda/producers/residual.cuh"
+#include "cuda/producers/rms_norm.cuh"
 #include "cuda/row_maps/row_map.cuh"
 #include "cuda/sinks/quantize.cuh"
 #include "cuda/sinks/static.cuh"
@@ -43,11 +44,15 @@ auto producer_of(const Job& job) {
   else if constexpr (kKind == kActivate)
     return Activate<T, Rows, decltype(functions_of<K, Activations>())>(job);
   else if constexpr (kKind == kGated)
-    return Gated<T, Rows, decltype(functions_of<K, GatedActivations>())>(job);
+    return Gated<T, Rows, decltype(functions_of<K, AllGatings>())>(job);
   else if constexpr (kKind == kGatedResidual)
     return GatedResidual<T, Rows, Selected<FloatTypes, kType>>(job);
-  else if constexpr (kKind == kNorm || kKind == kAddNorm)
-    return Norm<T, Rows, kKind == kAddNorm>(job);
+  else if constexpr (K.traits().has_row_statistics && K.producer.has_option())
+    return RmsNorm<T, Rows, kKind == kAddNorm,
+                   static_cast<NormTerms>(K.producer.option) == NormTerms::kOffsetWeight>(job);
+  else if constexpr (K.traits().has_row_statistics && !needs_one_stride(K.addressing))
+    return GeneralNorm<
+        T, std::conditional_t<kKind == kNorm, void, std::conditional_t<kKind == kAddNorm, T, F32>>>(job);
   else if constexpr (kKind == kDecode || kKind == kDecodeRagged)
     return Decode<T, Rows, Selected<Elements, kType>, kKind == kDecode ? K.chunk() : 1>(job);
   else if constexpr (kKind == kDecodeStatic)

@@ -83,7 +83,12 @@ class Catalog {
 
   static constexpr Set<ProducerId> kActivations = each(kActivate, Activations{});
   static constexpr Set<ProducerId> kGatings = each(kGated, GatedActivations{});
-  static constexpr Set<ProducerId> kNorms = {kNorm, kAddNorm};
+  static constexpr Set<ProducerId> kRmsNorms = {{kNorm, NormTerms::kWeight}, {kAddNorm, NormTerms::kWeight}};
+  static constexpr Set<ProducerId> kAnyNorms = {kNorm, kAddNorm};
+  static constexpr Set<SinkId> kStaticScales = {{kStatic, DType::kE4M3}, {kStatic, DType::kInt8}};
+  static constexpr Set<SinkId> kRowQuantizers = each(kDefaultGroups, kNamed) +
+                                                each(kSmallGroups, kNamedAnySize) +
+                                                each(kSegments, kNamedAnySize) + kStaticScales;
   static constexpr Set<SinkId> kBothRanges = {{kRanges, false}, {kRanges, true}};
 
   // Aligned kernels, for what models call most.
@@ -94,33 +99,35 @@ class Catalog {
     add({kSpreadRows}, kDense, kFloats, {kLoad}, each(kSegments, kAnySize + kMxfp4));
     add({kMeasureThinColumns}, kDense, kFloats, {kLoad}, kBothRanges);
     add({kThinColumns}, kDense, kFloats, {kLoad}, each(kSegments, kAnySizeCodes));
-
-    add({kChunks}, kDense, kHalves, kActivations + kGatings, each(kDefaultGroups, kNamed));
-    add({kChunks}, kDense, kHalves, kGatings, each(kSmallGroups, kNamedAnySize));
-    add({kStackedChunks}, kDense, kHalves, kGatings, each(kDefaultGroups, kByteScaled));
-    add({kSpreadRows, kFullRows}, kDense, kHalves, kGatings + kNorms, each(kSegments, kNamedAnySize));
-
-    add({kSpreadRows}, kDense, kFloats, kNorms, {kStore});
-    add({kLongRows, kSquareLongRows}, kDense, kHalves, {kNorm}, {kStore});
-    add({kSpreadRows, kFullRows}, kDense, kHalves, kNorms,
-        each(kDefaultGroups, kNamed) + each(kSmallGroups, kNamedAnySize));
-
     add({kChunks}, kStrided, kHalves, {kLoad}, each(kDefaultGroups, kNamed));
     add_gated_residuals(kStrided);
-    add({kNarrowRows, kSpreadRows}, kStrided, kHalves, kNorms, {kStore});
-    add({kSpreadRows}, kStrided, kHalves, kNorms,
-        each(kDefaultGroups, kNamed) + each(kSegments, kNamedAnySize));
+
+    add({kChunks}, kDense, kHalves, kActivations + kGatings, each(kDefaultGroups, kNamed));
+    add({kChunks}, kDense, kHalves, kGatings, each(kSmallGroups, kNamedAnySize) + kStaticScales);
+    add({kStackedChunks}, kDense, kHalves, kGatings, each(kDefaultGroups, kByteScaled));
+    add({kSpreadRows, kFullRows}, kDense, kHalves, kGatings, each(kSegments, kNamedAnySize));
+
+    add({kNarrowRows, kSpreadRows, kFullRows}, kDense, kFloats, kRmsNorms, {kStore});
+    add({kNarrowRows}, kStrided, kHalves, kRmsNorms, {kStore});
+    add({kLongRows, kSquareLongRows}, kDense, kHalves, {{kNorm, NormTerms::kWeight}}, {kStore});
+    add({kSpreadRows, kFullRows}, kDense, kHalves, kRmsNorms, kRowQuantizers);
+
+    for (const DType dtype : kHalves) {
+      for (const DType table : {dtype, DType::kF32})
+        add({kHeads}, kStrided, {dtype},
+            {kLoad, {kNorm, NormTerms::kWeight}, {kNorm, NormTerms::kOffsetWeight}}, {kStore},
+            {TransformKind::kRope, table});
+    }
   }
 
-  // Kernels that take any address, or their activation at run time.
+  // Kernels that take any address, or read their producer's options at run time.
   constexpr void add_general() {
     add_unfused(kAnyRows);
     add({kChunks}, kAnyRows, kFloats, {kLoad, kGated}, each(kDefaultGroups, kByteScaled));
     add({kTinyChunks}, kAnyRows, kFloats, {kLoad}, each(kSmallGroups, kAnySizeCodes));
     add({kChunks}, kAnyRows, kFloats, each(kDecodeRagged, GroupElements{}), {kStore});
-    add({kLongRows, kSquareLongRows}, kAnyRows, kFloats, kNorms, {kStore});
-    add({kAddLongRowSquares}, kAnyRows, {DType::kF32}, {kLoad}, {kStore});
     add({kMergeColumns}, kAnyRows, {DType::kF32}, {kLoad}, {kRanges});
+    add({kPairs}, kAnyRows, kFloats, {kLoad}, {kStore}, TransformKind::kRope);
 
     // Odd widths and offsets are common enough to be spared the code for more strides.
     add({kChunks}, kUnaligned, kHalves, {kLoad},
@@ -130,20 +137,28 @@ class Catalog {
     add({kChunks}, kUnaligned, kHalves, {{kGated, Activation::kSilu}}, {{kSmallGroups, Format::kFp8}});
     add_gated_residuals(kUnaligned);
 
-    add({kChunks}, kDense, kHalves, {kActivate}, each(kSmallGroups, kNamedAnySize));
+    add({kChunks}, kDense, kHalves, {kActivate}, each(kSmallGroups, kNamedAnySize) + kStaticScales);
     add({kSpreadRows, kFullRows}, kDense, kHalves, {kActivate}, each(kSegments, kNamedAnySize));
-    add({kChunks}, kAnyRows, kFloats, {kGated}, each(kSmallGroups, kNamedAnySize));
+    add({kChunks}, kAnyRows, kFloats, {kGated},
+        each(kSmallGroups, kNamedAnySize) + kStaticScales + Set<SinkId>{kStore});
     add({kFullRows}, kAnyRows, kFloats, {kGated}, each(kSegments, kNamedAnySize));
+
+    add({kNarrowRows}, kStrided, kHalves, {kNorm}, {kStore});
+    add({kSpreadRows, kFullRows}, kStrided, kHalves, kAnyNorms, kRowQuantizers + Set<SinkId>{kStore});
+    add({kSpreadRows}, kStrided, kHalves, {kAddFloat32Norm}, kRowQuantizers + Set<SinkId>{kStore});
+    add({kNarrowRows, kFullRows, kLongRows, kSquareLongRows}, kAnyRows, kFloats, kAnyNorms, {kStore});
+    add({kFullRows, kLongRows, kSquareLongRows}, kAnyRows, kHalves, {kAddFloat32Norm}, {kStore});
+    add({kAddLongRowSquares}, kAnyRows, {DType::kF32}, {kLoad}, {kStore});
   }
 
-  // Every producer stored, and a load into every sink. For any rows, these make two steps always possible.
+  // Every elementwise producer stored, and a load into every sink. For any rows, these make two steps always
+  // possible.
   constexpr void add_unfused(Addressing addressing) {
     add({kChunks}, addressing, kFloats,
         kActivations + kGatings + each(kDecode, GroupElements{}) + each(kDecodeStatic, ByteElements{}),
         {kStore});
     add({kChunks}, addressing, kFloats, {{kGatedResidual, DType::kF32}}, {kStore});
     add_gated_residuals(addressing);
-    add({kNarrowRows, kFullRows}, addressing, kFloats, kNorms, {kStore});
     add({kTranspose}, addressing, {DType::kUInt8, DType::kBF16, DType::kF32}, {kLoad}, {kStore});
 
     add({kChunks}, addressing, kFloats, {kLoad},
@@ -165,11 +180,12 @@ class Catalog {
 
   // One kernel for each combination.
   constexpr void add(const Set<Shape>& shapes, Addressing addressing, const Set<DType>& dtypes,
-                     const Set<ProducerId>& producers, const Set<SinkId>& sinks) {
+                     const Set<ProducerId>& producers, const Set<SinkId>& sinks, TransformId transform = {}) {
     for (const Shape shape : shapes)
       for (const DType dtype : dtypes)
         for (const ProducerId producer : producers)
-          for (const SinkId sink : sinks) kernels_[size_++] = {shape, addressing, dtype, producer, sink};
+          for (const SinkId sink : sinks)
+            kernels_[size_++] = {shape, addressing, dtype, producer, sink, transform};
   }
 
   Kernel kernels_[kKernelBudget] = {};

@@ -33,7 +33,7 @@ int threads_for(Kernel kernel, int64_t slots, int64_t load, bool has_mask) {
   if (kernel.sink.kind != SinkKind::kStore && load > tuning::kEvenLoadFrom && load <= tuning::kEvenLoadUpTo)
     return static_cast<int>(round_up(ceil_div(load, 2), kWarpSize));
   if (slots <= tuning::kSmallGridThreads) return tuning::kFewChunkThreads;
-  if (has_mask || !kernel.has_groups()) return tuning::kChunkThreads;
+  if (has_mask || kernel.sink.kind == SinkKind::kStore) return tuning::kChunkThreads;
   const bool has_default_floats =
       kernel.sink.kind == SinkKind::kDefaultGroups && !kernel.format().has_byte_scales();
   const int threads =

@@ -9,11 +9,10 @@ namespace {
 
 // In the order of their enumerations.
 constexpr const char* kShapes[] = {
-    "chunks",          "stacked chunks", "tiny chunks",   "narrow rows",
-    "spread rows",     "full rows",      "long rows",     "square long rows",
-    "add squares",     "tiles",          "measure spans", "spans",
-    "measure columns", "merge columns",  "columns",       "measure thin columns",
-    "thin columns",    "transpose"};
+    "chunks",        "stacked chunks", "tiny chunks",          "narrow rows",  "spread rows",
+    "full rows",     "long rows",      "square long rows",     "add squares",  "heads",
+    "pairs",         "tiles",          "measure spans",        "spans",        "measure columns",
+    "merge columns", "columns",        "measure thin columns", "thin columns", "transpose"};
 constexpr const char* kAddressings[] = {"dense", "strided", "unaligned", "any"};
 constexpr const char* kSinks[] = {"store",  "default groups",    "small groups", "segments",
                                   "static", "static per column", "ranges"};
@@ -24,8 +23,12 @@ std::string name_of(const Kernel& kernel, ProducerId producer) {
     const auto append = [&]<class Function>(Function) { name = name + " " + Function::kName; };
     const auto function = static_cast<Activation>(producer.option);
     if (!producer.has_option()) return name + " (any function)";
-    if (!try_select(Activations{}, function, append)) select(GatedActivations{}, function, append);
+    if (!try_select(Activations{}, function, append)) select(AllGatings{}, function, append);
     return name;
+  }
+  if (kernel.traits().has_row_statistics) {
+    if (!producer.has_option()) return name + " (any)";
+    return static_cast<NormTerms>(producer.option) == NormTerms::kOffsetWeight ? name + " with offset" : name;
   }
   return producer.has_option() ? name + " " + quantops::name_of(static_cast<DType>(producer.option)) : name;
 }
@@ -38,13 +41,20 @@ std::string name_of(const Kernel& kernel, SinkId sink) {
   return quantops::name_of(static_cast<DType>(sink.option)) + (" " + name);
 }
 
+std::string name_of(TransformId transform) {
+  if (transform.kind == TransformKind::kNone) return "";
+  return transform.has_option()
+             ? std::string("rope by ") + quantops::name_of(static_cast<DType>(transform.option)) + " -> "
+             : "rope -> ";
+}
+
 std::string name_of(const Kernel& kernel) {
   const std::string shape = kShapes[static_cast<int>(kernel.shape)];
   if (kernel.shape == Shape::kMergeColumns || kernel.shape == Shape::kAddLongRowSquares) return shape;
   const std::string start = shape + ", " + kAddressings[static_cast<int>(kernel.addressing)];
   if (kernel.shape == Shape::kTranspose) return start + " " + std::to_string(bits_of(kernel.dtype)) + "-bit";
   return start + " " + quantops::name_of(kernel.dtype) + ": " + name_of(kernel, kernel.producer) + " -> " +
-         name_of(kernel, kernel.sink);
+         name_of(kernel.transform) + name_of(kernel, kernel.sink);
 }
 
 }  // namespace
@@ -54,8 +64,12 @@ std::vector<std::string> describe(const Job& job, const Plan& plan) {
   std::vector<std::string> lines;
   if (plan.steps.back().part != Part::kWhole) lines.push_back("fallback: no fused kernel, so two steps");
   for (const Step& step : plan.steps) {
-    lines.push_back(name_of(kCatalog[step.kernel]) + "; " + to_string(job.rows) + " x " +
-                    to_string(job.cols) + " in " + to_string(step.blocks) + " blocks of " +
+    const int64_t twin_rows = job.twin != nullptr ? job.twin->rows : 0;
+    const int64_t rows = step.part == Part::kWhole ? job.rows + twin_rows
+                         : step.is_twin            ? twin_rows
+                                                   : job.rows;
+    lines.push_back(name_of(kCatalog[step.kernel]) + "; " + to_string(rows) + " x " + to_string(job.cols) +
+                    " in " + to_string(step.blocks) + " blocks of " +
                     to_string(step.threads_x * step.threads_y) +
                     (step.next_starts_early ? "; next starts early" : ""));
   }

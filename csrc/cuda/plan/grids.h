@@ -8,7 +8,7 @@
 
 namespace quantops::cuda {
 
-// Blocks past a grid's own, which clear the padding of a scale tensor.
+// Blocks past a grid's own, which clear the padding of a scale tensor, or copy a static scale.
 struct PaddingBlocks {
   uint32_t first_block = UINT32_MAX;
   ScalePadding padding;
@@ -52,6 +52,15 @@ struct LongRowGrid {
   // Whether earlier launches leave each chunk's sum of squares and each thread's total in scratch, and where.
   bool has_totals;
   int64_t squares, totals;
+};
+
+// The rows of a job and then those of its twin. `width` is a head's columns, or its threads for single pairs.
+struct HeadGrid {
+  static constexpr int kThreads = 128;
+
+  uint32_t first_twin_block;
+  int64_t rows[2], width;
+  Divider64 by_heads[2], by_width;
 };
 
 // A row of the tile takes a power of two of threads, and a thread's chunks lie one below the other.
@@ -132,7 +141,7 @@ struct TransposeGrid {
   Divider32 by_across, by_down;
 };
 
-using AnyGrid = std::variant<ChunkGrid, RowGrid, LongRowGrid, TileGrid, SpanGrid, ColumnGrid, MergeGrid,
-                             ThinColumnGrid, TransposeGrid>;
+using AnyGrid = std::variant<ChunkGrid, RowGrid, LongRowGrid, HeadGrid, TileGrid, SpanGrid, ColumnGrid,
+                             MergeGrid, ThinColumnGrid, TransposeGrid>;
 
 }  // namespace quantops::cuda

@@ -21,6 +21,8 @@ enum class Shape : uint8_t {
   kLongRows,
   kSquareLongRows,
   kAddLongRowSquares,
+  kHeads,
+  kPairs,
   kTiles,
   kMeasureSpans,
   kSpans,
@@ -55,10 +57,16 @@ enum class ProducerKind : uint8_t {
   kGatedResidual,
   kNorm,
   kAddNorm,
+  kAddFloat32Norm,  // a float32 residual beside 16-bit values
   kDecode,
   kDecodeRagged,  // a chunk can lie in several groups
   kDecodeStatic,
 };
+
+// The option of the norms that are compiled for an RMS norm's weight alone.
+enum class NormTerms : uint8_t { kWeight, kOffsetWeight };
+
+enum class TransformKind : uint8_t { kNone, kRope };
 
 enum class SinkKind : uint8_t {
   kStore,
@@ -70,8 +78,9 @@ enum class SinkKind : uint8_t {
   kRanges,  // a first pass, which leaves ranges in scratch
 };
 
-// A kind, and the enumerator that it is compiled for: an activation, an element, a gate's dtype, a format, or
-// whether ranges serve a zero point. A producer with no option has none to know, or reads it at run time.
+// A kind, and the enumerator that it is compiled for: an activation, an element, a gate's or a table's dtype,
+// a norm's terms, a format, or whether ranges serve a zero point. A producer with no option has none to know,
+// or reads it at run time.
 template <class Kind>
 struct StageId {
   static constexpr uint8_t kNoOption = 0xFF;
@@ -85,6 +94,7 @@ struct StageId {
 };
 
 using ProducerId = StageId<ProducerKind>;
+using TransformId = StageId<TransformKind>;
 using SinkId = StageId<SinkKind>;
 
 // What a producer declares of itself. Threads and registers were chosen as those of tuning.h were.
@@ -126,6 +136,7 @@ inline constexpr ProducerTraits kProducerTraits[] = {
     {.name = "gated residual", .inputs = 2, .unaligned_store_registers = 32, .holds_back_next_kernel = true},
     {.name = "norm", .has_row_statistics = true, .fixed_stored_chunk = 8},
     {.name = "add and norm", .inputs = 2, .has_row_statistics = true, .fixed_stored_chunk = 8},
+    {.name = "add float32 and norm", .inputs = 2, .has_row_statistics = true, .fixed_stored_chunk = 8},
     {.name = "decode"},
     {.name = "decode ragged groups"},
     {.name = "decode static"},
@@ -137,10 +148,13 @@ struct Kernel {
   DType dtype = {};
   ProducerId producer;
   SinkId sink;
+  TransformId transform = {};
 
   constexpr uint64_t key() const {
-    const uint8_t bytes[] = {uint8_t(shape),  uint8_t(addressing), uint8_t(dtype), uint8_t(producer.kind),
-                             producer.option, uint8_t(sink.kind),  sink.option};
+    const auto both = [](auto high, auto low) { return uint8_t(uint8_t(high) << 4 | uint8_t(low)); };
+    const uint8_t bytes[] = {uint8_t(shape),  both(addressing, dtype),         uint8_t(producer.kind),
+                             producer.option, both(sink.kind, transform.kind), sink.option,
+                             transform.option};
     uint64_t key = 0;
     for (const uint8_t byte : bytes) key = key << 8 | byte;
     return key;
@@ -200,9 +214,10 @@ struct Kernel {
   }
 
   constexpr int chunk_registers() const {
-    if (is_aligned()) return has_groups() ? 0 : traits().store_registers;
+    const bool stores = sink.kind == SinkKind::kStore;
+    if (is_aligned()) return stores ? traits().store_registers : 0;
     if (bits_of(dtype) == 32) return 64;  // with fewer, their wide inputs spill
-    return has_groups() ? traits().unaligned_group_registers : traits().unaligned_store_registers;
+    return stores ? traits().unaligned_store_registers : traits().unaligned_group_registers;
   }
 };
 

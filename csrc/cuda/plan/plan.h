@@ -23,6 +23,7 @@ Job part_of(const Job& job, Part part, char* scratch);
 struct Step {
   int kernel;  // its index in the catalog
   Part part;
+  bool is_twin;  // a part of the twin alone
   int64_t blocks;
   int threads_x, threads_y;
   bool next_starts_early;

@@ -32,8 +32,14 @@ struct ProducerIdOf {
   ProducerId operator()(const producers::GatedResidual& each) const {
     return {kGatedResidual, each.gate.dtype};
   }
-  ProducerId operator()(const producers::Norm& each) const { return each.adds() ? kAddNorm : kNorm; }
   ProducerId operator()(const producers::DecodeStatic& each) const { return {kDecodeStatic, each.element}; }
+
+  ProducerId operator()(const producers::Norm& each) const {
+    if (each.adds() && each.sum_dtype != job.dtype) return kAddFloat32Norm;
+    const ProducerKind kind = each.adds() ? kAddNorm : kNorm;
+    if (!each.only_weighs()) return kind;
+    return {kind, each.weight_offset == 0 ? NormTerms::kWeight : NormTerms::kOffsetWeight};
+  }
 
   ProducerId operator()(const producers::Decode& each) const {
     const Kernel whole = {Shape::kChunks, {}, job.dtype, {kDecode, each.element}, SinkKind::kStore};
@@ -66,6 +72,7 @@ struct Alignment {
 Alignment alignment_of(const Job& job) {
   Alignment alignment;
   const_cast<Job&>(job).operands(alignment);  // this visitor only reads
+  if (job.twin != nullptr) job.twin->operands(alignment);
   return alignment;
 }
 
@@ -87,7 +94,16 @@ Planner::Planner(const Job& to_plan, Part part, GpuFacts gpu, Plan& plan)
   const Alignment alignment = alignment_of(job);
   is_dense_ = alignment.is_dense;
   // Aligned kernels number their rows in 32 bits.
-  aligned_chunk_ = job.rows <= UINT32_MAX && job.cols > 0 ? alignment.chunk : 0;
+  const int64_t rows = job.rows + (job.twin != nullptr ? job.twin->rows : 0);
+  aligned_chunk_ = rows <= UINT32_MAX && job.cols > 0 ? alignment.chunk : 0;
+}
+
+Kernel Planner::kernel(Shape shape, SinkId sink) const {
+  Kernel wanted = {shape, Addressing::kDense, job.dtype, producer_, sink};
+  if (job.rope)
+    wanted.transform = shape == Shape::kHeads ? TransformId(TransformKind::kRope, job.rope->cos.dtype)
+                                              : TransformKind::kRope;
+  return wanted;
 }
 
 std::optional<Choice> Planner::find(Shape shape, SinkId sink, int64_t group_size, int64_t width) const {
@@ -117,7 +133,8 @@ void Planner::add(Choice choice, int64_t blocks, int threads_x, int threads_y, c
                   bool is_early_start_faster) {
   if (blocks > INT_MAX)
     throw std::runtime_error("expected under 2^31 thread blocks, got " + std::to_string(blocks));
-  plan_.steps.push_back({choice.index, part_, blocks, threads_x, threads_y, is_early_start_faster, grid});
+  plan_.steps.push_back(
+      {choice.index, part_, false, blocks, threads_x, threads_y, is_early_start_faster, grid});
 }
 
 int64_t Planner::reserve_scratch(int64_t bytes) {
@@ -127,6 +144,11 @@ int64_t Planner::reserve_scratch(int64_t bytes) {
 }
 
 int64_t Planner::append_padding(PaddingBlocks& padding, int64_t blocks, int threads) const {
+  if (const auto* sink = std::get_if<sinks::QuantizeStatic>(&job.sink);
+      sink != nullptr && sink->scale_copy != nullptr) {
+    padding.first_block = static_cast<uint32_t>(blocks);
+    return blocks + 1;
+  }
   if (const auto* sink = std::get_if<sinks::Quantize>(&job.sink))
     padding = {static_cast<uint32_t>(blocks), sink->padding};
   return blocks + ceil_div(padding.padding.pieces(), threads);

@@ -20,9 +20,7 @@ class Planner {
   const int multiprocessors;
 
   // The job's producer in this shape and into this sink, whether or not there is such a kernel.
-  Kernel kernel(Shape shape, SinkId sink) const {
-    return {shape, Addressing::kDense, job.dtype, producer_, sink};
-  }
+  Kernel kernel(Shape shape, SinkId sink) const;
   const ProducerTraits& traits() const { return kProducerTraits[static_cast<int>(producer_.kind)]; }
 
   // The most specialised such kernel that can take the job. Aligned ones need chunks to divide `group_size`,
@@ -51,6 +49,7 @@ class Planner {
 bool plan_chunks(Planner& planner, SinkId sink, int64_t group_size = 0);
 bool plan_rows(Planner& planner, SinkId sink, int64_t segment_size, int64_t small_group_size = 0);
 bool plan_long_rows(Planner& planner);
+bool plan_heads(Planner& planner, const transforms::Rope& rope);
 bool plan_transposition(Planner& planner, const producers::Transpose& transposed);
 bool plan_tiles(Planner& planner, const sinks::Quantize& sink);
 bool plan_spans(Planner& planner, const sinks::Quantize& sink);

@@ -9,13 +9,16 @@ namespace {
 bool route(Planner& planner, const sinks::Store&) {
   if (const auto* transposed = std::get_if<producers::Transpose>(&planner.job.producer))
     return plan_transposition(planner, *transposed);
+  if (planner.job.rope) return plan_heads(planner, *planner.job.rope);
   if (!planner.traits().has_row_statistics) return plan_chunks(planner, SinkKind::kStore);
   return plan_rows(planner, SinkKind::kStore, planner.job.cols) || plan_long_rows(planner);
 }
 
 bool route(Planner& planner, const sinks::QuantizeStatic& sink) {
   const bool is_per_column = sink.scale.is_per_column || sink.zero_point.is_per_column;
-  return plan_chunks(planner, {is_per_column ? SinkKind::kStaticPerColumn : SinkKind::kStatic, sink.element});
+  const SinkId id = {is_per_column ? SinkKind::kStaticPerColumn : SinkKind::kStatic, sink.element};
+  return planner.traits().has_row_statistics ? plan_rows(planner, id, planner.job.cols)
+                                             : plan_chunks(planner, id);
 }
 
 bool has_default_groups(const sinks::Quantize& sink) {
@@ -63,10 +66,18 @@ bool route(const Job& job, Part part, GpuFacts gpu, Plan& plan) {
 
 int64_t scratch_stride(const Job& job) { return round_up(job.cols * bytes_of(job.dtype), 16); }
 
+// A twin takes its own two steps afterwards, through the same scratch.
 bool route_in_two_steps(const Job& job, GpuFacts gpu, Plan& plan) {
-  plan.scratch_bytes = job.rows * scratch_stride(job);
-  const auto route_part = [&](Part part) { return route(part_of(job, part, nullptr), part, gpu, plan); };
-  return (job.cols == 0 || route_part(Part::kProducer)) && route_part(Part::kSink);
+  plan.scratch_bytes = at_least(job.rows, job.twin != nullptr ? job.twin->rows : 0) * scratch_stride(job);
+  const auto route_parts = [&](const Job& whole) {
+    const auto route_part = [&](Part part) { return route(part_of(whole, part, nullptr), part, gpu, plan); };
+    return (whole.cols == 0 || route_part(Part::kProducer)) && route_part(Part::kSink);
+  };
+  if (!route_parts(job)) return false;
+  const size_t own_steps = plan.steps.size();
+  if (job.twin != nullptr && !route_parts(*job.twin)) return false;
+  for (size_t i = own_steps; i < plan.steps.size(); ++i) plan.steps[i].is_twin = true;
+  return true;
 }
 
 }  // namespace
@@ -74,7 +85,8 @@ bool route_in_two_steps(const Job& job, GpuFacts gpu, Plan& plan) {
 Job part_of(const Job& job, Part part, char* scratch) {
   const Rows values = {scratch, scratch_stride(job), {}};
   Job result = job;
-  if (part == Part::kProducer) result.sink = sinks::Store{values};
+  result.twin = nullptr;
+  if (part == Part::kProducer) result.sink = sinks::Store{values}, result.rope.reset();
   if (part == Part::kSink) result.producer = producers::Load{values};
   return result;
 }

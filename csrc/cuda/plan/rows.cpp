@@ -84,7 +84,8 @@ bool plan_long_rows(Planner& planner) {
     grid.by_parts = Divider32(grid.parts);
     return job.rows * grid.parts;
   };
-  if (2 * job.rows > planner.multiprocessors) {
+  // Only a sum of squares can be split.
+  if (2 * job.rows > planner.multiprocessors || std::get<producers::Norm>(job.producer).centers) {
     const int64_t blocks = cut_into(1);
     planner.add(*choice, blocks, kMostThreads, 1, grid);
     return true;

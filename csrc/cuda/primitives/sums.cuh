@@ -1,6 +1,6 @@
-// A row's sum of squares. They are summed in runs of four, and the runs in a balanced tree in index order.
-// That tree is the same for every chunk size and thread count, so a row's bytes do not depend on the batch or
-// the sink.
+// A row's sum, of values or of squares. They are summed in runs of four, and the runs in a balanced tree in
+// index order. That tree is the same for every chunk size and thread count, so a row's bytes do not depend on
+// the batch or the sink.
 #pragma once
 
 #include "cuda/primitives/chunk.cuh"
@@ -27,6 +27,15 @@ __device__ __forceinline__ float sum_of_squares(const Chunk<T, N>& chunk) {
   }
   return sum_in_order<N / 4>(runs);
 }
+
+template <int N>
+__device__ __forceinline__ float sum_of_values(const Chunk<F32, N>& chunk) {
+  return sum_in_order<N>(chunk.widen().at);
+}
+
+// Numbers a kernel's sums over a block, so that each has shared memory of its own.
+template <int Number>
+struct Round {};
 
 // Over aligned runs of `lanes` threads, a power of two. The whole warp calls it.
 __device__ __forceinline__ float sum_lanes(float sum, int lanes, int first_distance = 1) {
@@ -55,10 +64,10 @@ __device__ __forceinline__ float sum_each_over_warp(const float (&sums)[Count], 
   }
 }
 
-// Over a one-dimensional block of whole warps, once in a kernel. In index order come a warp's first sums,
+// Over a one-dimensional block of whole warps. In index order come a warp's first sums,
 // then its second ones and so on, and then the next warp's.
-template <int Count>
-__device__ __forceinline__ float sum_block(const float (&sums)[Count]) {
+template <int Count, int Number>
+__device__ __forceinline__ float sum_block(const float (&sums)[Count], Round<Number>) {
   static_assert(Count <= 4);
   __shared__ float4 of_warps[kWarpSize];  // padded with zeros to a multiple of four
   const unsigned warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;

@@ -17,13 +17,11 @@ template <class Producer>
 concept IsProducer =
     std::constructible_from<Producer, Job> && requires(const Producer producer, Place<true> place) {
       { producer.locate(place) } -> std::same_as<const char*>;
-      {
-        producer.compute(producer.template fetch<16>(place), place)
-      } -> std::same_as<Chunk<typename Producer::Value, 16>>;
+      producer.compute(producer.template fetch<16>(place), place);
     };
 
-// Its values are not final until `finish(chunks, place_of, sum_row)` has seen the thread's whole share of a
-// row.
+// What its `compute` gives is only held, until `finish(held, chunks, place_of, sum_row)` makes the chunks
+// from the thread's whole share of a row. `sum_row(sums, round)` adds a number for each chunk over the row.
 template <class Producer>
 concept HasRowStatistics = Producer::kHasRowStatistics;
 

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(ChunkGrid::kMostThreads,
                  const __grid_constant__ Producer any_row_producer, const __grid_constant__ Sink any_row_sink,
                  const __grid_constant__ Map map) {
   constexpr int kKnownSize = Sink::kHasGroups ? Sink::kGroupSize : N;
-  if (Sink::kHasGroups && clears_padding(grid.padding, next)) return;
+  if (serves_scale_tensor(grid.padding, any_row_sink, next)) return;
   constexpr int kKnownLanesLog2 = ceil_log2(kKnownSize / N);
   static_assert(!IsStacked || kKnownSize <= N * ChunkGrid::kStackLanes);
   const int lanes_log2 = kKnownSize != 0 ? kKnownLanesLog2 : grid.lanes_log2;

@@ -1,4 +1,4 @@
-// The kernel shape for row statistics over more values than a block holds, which reads them twice.
+// The kernel shape for row statistics over more values than a block holds, which reads them again for each.
 //
 // Thread t of a row adds up the squares of chunks t, t + 1024 and so on, in order. With many rows, a block
 // does all of that. With few, two launches do it first for the whole GPU to take part, with the same sums.
@@ -34,7 +34,8 @@ class RowPart {
 };
 
 template <int N, class Map, class Producer>
-__global__ void __launch_bounds__(kMostThreads, blocks_with_registers(kMostThreads, 32))
+__global__ void __launch_bounds__(kMostThreads,
+                                  blocks_with_registers(kMostThreads, Map::kIsAligned ? 32 : 64))
     square_long_rows_kernel(NextKernel next, const __grid_constant__ LongRowGrid grid,
                             const __grid_constant__ Producer any_row_producer, char* scratch) {
   const RowPart<N, Map::kIsAligned> part(grid);
@@ -66,7 +67,8 @@ __global__ void __launch_bounds__(kWarpSize)
 
 // In one launch, each thread reads back only what it wrote.
 template <int N, class Map, class Producer, class Sink>
-__global__ void __launch_bounds__(kMostThreads, blocks_with_registers(kMostThreads, 32))
+__global__ void __launch_bounds__(kMostThreads,
+                                  blocks_with_registers(kMostThreads, Map::kIsAligned ? 32 : 64))
     long_row_kernel(NextKernel next, const __grid_constant__ LongRowGrid grid,
                     const __grid_constant__ Producer any_row_producer,
                     const __grid_constant__ Sink any_row_sink, const char* scratch) {
@@ -74,19 +76,32 @@ __global__ void __launch_bounds__(kMostThreads, blocks_with_registers(kMostThrea
   const Producer& producer = Map::in_row(any_row_producer, part.row);
   const Sink& sink = Map::in_row(any_row_sink, part.row);
   wait_for_earlier_kernels(next);
-  float sums[1];
-  if (grid.has_totals) {
-    sums[0] = reinterpret_cast<const float*>(scratch + grid.totals)[part.row * kMostThreads + threadIdx.x];
-  } else {
+  const auto computed = [&](auto place) {
+    return producer.compute(producer.template fetch<N>(place), place);
+  };
+  const auto total_of = [&](auto term) {
     double total = 0;
-    part.for_each_chunk([&](auto place) {
-      total += sum_of_squares(producer.compute(producer.template fetch<N>(place), place));
-    });
-    sums[0] = static_cast<float>(total);
+    part.for_each_chunk([&](auto place) { total += term(place); });
+    return static_cast<float>(total);
+  };
+  float mean = 0, sums[1];
+  bool is_centered = false;
+  if constexpr (requires { producer.centers(); }) {
+    is_centered = producer.centers();
+    if (is_centered) {
+      sums[0] = total_of([&](auto place) { return sum_of_values(computed(place)); });
+      mean = producer.mean_of(sum_block(sums, Round<0>{}));
+      sums[0] =
+          total_of([&](auto place) { return sum_of_squares(producer.template reload<N>(place, mean)); });
+    }
   }
-  const float row_sum = sum_block(sums);
+  if (grid.has_totals)
+    sums[0] = reinterpret_cast<const float*>(scratch + grid.totals)[part.row * kMostThreads + threadIdx.x];
+  else if (!is_centered)
+    sums[0] = total_of([&](auto place) { return sum_of_squares(computed(place)); });
+  const float squares = sum_block(sums, Round<1>{});
   part.for_each_chunk([&](auto place) {
-    sink.consume(producer.template reload_and_finish<N>(place, row_sum), place, {}, 1.0f);
+    sink.consume(producer.template reload_and_finish<N>(place, mean, squares), place, {}, 1.0f);
   });
 }
 

@@ -1,4 +1,4 @@
-// Blocks past a grid's own, which clear the padding of a scale tensor.
+// Blocks past a grid's own, which clear the padding of a scale tensor, or copy a static scale.
 #pragma once
 
 #include "cuda/plan/grids.h"
@@ -14,6 +14,20 @@ __device__ __forceinline__ bool clears_padding(const PaddingBlocks& blocks, Next
   wait_for_earlier_kernels(next);
   if (piece < blocks.padding.pieces()) blocks.padding.clear(piece);
   return true;
+}
+
+// A block of its own does the copy, since every row may be skipped.
+template <class Sink>
+__device__ __forceinline__ bool serves_scale_tensor(const PaddingBlocks& blocks, const Sink& sink,
+                                                    NextKernel next) {
+  if constexpr (requires { sink.copy_scale(); }) {
+    if (__builtin_expect(blockIdx.x < blocks.first_block, 1)) return false;
+    wait_for_earlier_kernels(next);
+    if (threadIdx.x + threadIdx.y == 0) sink.copy_scale();
+    return true;
+  } else {
+    return Sink::kHasGroups && clears_padding(blocks, next);
+  }
 }
 
 }  // namespace quantops::cuda

@@ -19,8 +19,8 @@ inline constexpr size_t kRowFetchBytes = IsAligned ? 128 : 96;
 
 // `sums[j]` is that of a thread's chunk j.
 template <bool IsNarrow, int Chunks>
-__device__ __forceinline__ float sum_segment(float (&sums)[Chunks]) {
-  if (!IsNarrow && __builtin_expect(blockDim.x > kWarpSize, 1)) return sum_block(sums);
+__device__ __forceinline__ float sum_segment(float (&sums)[Chunks], auto round) {
+  if (!IsNarrow && __builtin_expect(blockDim.x > kWarpSize, 1)) return sum_block(sums, round);
   for (float& sum : sums) sum = sum_lanes(sum, IsNarrow || Chunks == 1 ? blockDim.x : kWarpSize);
   return sum_in_order<Chunks>(sums);
 }
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kMostThreads)
                const __grid_constant__ Map map) {
   using T = typename Producer::Value;
   constexpr bool kTakesWholeRows = HasRowStatistics<Producer>;
-  if (Sink::kHasGroups && clears_padding(grid.padding, next)) return;
+  if (serves_scale_tensor(grid.padding, any_row_sink, next)) return;
   const int64_t wanted = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const bool is_live = wanted < grid.segments;
   int64_t row = is_live ? wanted : 0, index = 0;
@@ -83,16 +83,20 @@ __global__ void __launch_bounds__(kMostThreads)
   Fetched fetched[Chunks];
   const auto fetch = [&](int j) { fetched[j] = producer.template fetch<N>(place_of(j)); };
   if constexpr (kFetchesAll) unrolled<Chunks>(fetch);
-  Chunk<T, N> chunks[Chunks];
+  decltype(producer.compute(fetched[0], first)) held[Chunks];
   unrolled<Chunks>([&](int j) {
     if constexpr (!kFetchesAll) fetch(j);
     auto place = place_of(j);
     producer.locate(place);
-    chunks[j] = producer.compute(fetched[j], place);
+    held[j] = producer.compute(fetched[j], place);
   });
   const float global_scale = sink.global_scale(row);
+  Chunk<T, N> chunks[Chunks];
   if constexpr (HasRowStatistics<Producer>)
-    producer.finish(chunks, place_of, [](float (&sums)[Chunks]) { return sum_segment<IsNarrow>(sums); });
+    producer.finish(held, chunks, place_of,
+                    [](float (&sums)[Chunks], auto round) { return sum_segment<IsNarrow>(sums, round); });
+  else
+    unrolled<Chunks>([&](int j) { chunks[j] = held[j]; });
 
   if constexpr (SharesScale) {
     PackedRange<T, Sink::kHasZeroPoint> packed = {};

@@ -12,10 +12,11 @@ template <class Element, class Rows, bool IsPerColumn>
 struct QuantizeStatic : Ungrouped {
   Rows codes;
   Broadcast scale, zero_point;
+  float* scale_copy;
 
   explicit QuantizeStatic(const Job& job) : QuantizeStatic(std::get<sinks::QuantizeStatic>(job.sink)) {}
   explicit QuantizeStatic(const sinks::QuantizeStatic& given)
-      : codes(given.codes), scale(given.scale), zero_point(given.zero_point) {}
+      : codes(given.codes), scale(given.scale), zero_point(given.zero_point), scale_copy(given.scale_copy) {}
 
   __device__ __forceinline__ void pin(int64_t row) { codes.pin(row); }
 
@@ -23,14 +24,28 @@ struct QuantizeStatic : Ungrouped {
     return codes.template at<Element>(place.row, place.col);
   }
 
+  __device__ __forceinline__ float global_scale(int64_t row) const {
+    return IsPerColumn ? 1.0f : load_row_value<ScaleTypes>(scale.dtype, scale.rows.at(row));
+  }
+
+  __device__ __forceinline__ void copy_scale() const
+    requires(!IsPerColumn)
+  {
+    *scale_copy = global_scale(0);
+  }
+
+  template <int N>
+  __device__ __forceinline__ void skip(auto place, Group, const RowMask& mask) const {
+    if (mask.fills) Chunk<Element, N>{}.store(codes, place);
+  }
+
   // The GPU's own conversion to integers takes NaN to 0.
   template <class T, int N>
-  __device__ __forceinline__ void consume(const Chunk<T, N>& chunk, auto place, Group, float) const {
+  __device__ __forceinline__ void consume(const Chunk<T, N>& chunk, auto place, Group, float of_row) const {
     const bool has_zero_point = kIsInteger<Element> && zero_point.is_present();
-    const char* scale_row = scale.rows.at(place.row);
     Floats<N> values;
     if constexpr (IsPerColumn) {
-      const Floats<N> scales = load_broadcast<FloatTypes, N>(scale, scale_row, place);
+      const Floats<N> scales = load_broadcast<FloatTypes, N>(scale, scale.rows.at(place.row), place);
       values = chunk.widen();
       for (int i = 0; i < N; ++i) values.at[i] /= scales.at[i];
       if (has_zero_point) {
@@ -39,7 +54,6 @@ struct QuantizeStatic : Ungrouped {
         for (int i = 0; i < N; ++i) values.at[i] = add_zero_point(zero_if_nan(values.at[i]), zeros.at[i]);
       }
     } else {
-      const float of_row = load_row_value<ScaleTypes>(scale.dtype, scale_row);
       const float zero = has_zero_point
                              ? load_row_value<ZeroPointTypes>(zero_point.dtype, zero_point.rows.at(place.row))
                              : 0.0f;

@@ -1,4 +1,5 @@
-// The RMS norm. `compute` gives the values whose squares are summed, and `finish` normalizes them.
+// The RMS norm with a weight and nothing else, which has the bytes of the general norm and less to decide.
+// `compute` gives the values whose squares are summed, and `finish` normalizes them.
 #pragma once
 
 #include "cuda/primitives/sums.cuh"
@@ -6,24 +7,25 @@
 
 namespace quantops::cuda {
 
-template <class T, class Rows, bool Adds>
-struct Norm {
+template <class T, class Rows, bool Adds, bool HasOffset>
+struct RmsNorm {
   using Value = T;
   static constexpr bool kHasRowStatistics = true;
   Rows x, residual, sum;
   const char* weights;
   DType weight_type;
-  float inverse_cols, eps;
+  float inverse_cols, eps, weight_offset;
 
-  explicit Norm(const Job& job) : Norm(std::get<producers::Norm>(job.producer), job.cols) {}
-  Norm(const producers::Norm& given, int64_t cols)
+  explicit RmsNorm(const Job& job) : RmsNorm(std::get<producers::Norm>(job.producer), job.cols) {}
+  RmsNorm(const producers::Norm& given, int64_t cols)
       : x(given.x),
         residual(given.residual),
         sum(given.sum),
         weights(given.weight.rows.data),
         weight_type(given.weight.dtype),
         inverse_cols(static_cast<float>(1.0 / static_cast<double>(cols))),
-        eps(given.eps) {}
+        eps(given.eps),
+        weight_offset(given.weight_offset) {}
 
   __device__ __forceinline__ void pin(int64_t row) {
     x.pin(row);
@@ -59,9 +61,9 @@ struct Norm {
     return chunk;
   }
 
-  // `sum_row` takes a number for each of the thread's chunks, and returns their sum over the row.
   template <int N, int Chunks>
-  __device__ __forceinline__ void finish(Chunk<T, N> (&chunks)[Chunks], auto place_of, auto sum_row) const {
+  __device__ __forceinline__ void finish(const Chunk<T, N> (&held)[Chunks], Chunk<T, N> (&chunks)[Chunks],
+                                         auto place_of, auto sum_row) const {
     // Where there are registers for them, weights load while the squares are summed.
     const bool has_early_weights =
         decltype(place_of(0))::kIsAligned && T::kBits == 16 && weight_type == T::kId;
@@ -74,18 +76,18 @@ struct Norm {
       early[j] = Chunk<T, N>::load(weights + byte_offset<T>(place.col), place);
     });
     float sums[Chunks];
-    unrolled<Chunks>([&](int j) { sums[j] = sum_of_squares(chunks[j]); });
-    const float factor = inverse_rms(sum_row(sums));
+    unrolled<Chunks>([&](int j) { sums[j] = sum_of_squares(held[j]); });
+    const float factor = inverse_rms(sum_row(sums, Round<0>{}));
     if (__builtin_expect(has_early_weights, 1))
-      unrolled<Chunks>([&](int j) { chunks[j] = normalize(chunks[j], early[j].widen(), factor); });
+      unrolled<Chunks>([&](int j) { chunks[j] = normalize(held[j], early[j].widen(), factor); });
     else
       unrolled<Chunks>(
-          [&](int j) { chunks[j] = normalize(chunks[j], load_weights<N, Late>(place_of(j)), factor); });
+          [&](int j) { chunks[j] = normalize(held[j], load_weights<N, Late>(place_of(j)), factor); });
   }
 
   // For rows too long to hold: a finished chunk, from what `compute` read or wrote.
   template <int N>
-  __device__ __forceinline__ Chunk<T, N> reload_and_finish(auto place, float row_sum) const {
+  __device__ __forceinline__ Chunk<T, N> reload_and_finish(auto place, float, float row_sum) const {
     return normalize(Chunk<T, N>::load(Adds ? sum : x, place), load_weights<N, List<T, F32>>(place),
                      inverse_rms(row_sum));
   }
@@ -101,10 +103,11 @@ struct Norm {
   }
 
   template <int N>
-  static __device__ __forceinline__ Chunk<T, N> normalize(const Chunk<T, N>& chunk, const Floats<N>& weights,
-                                                          float inverse_rms) {
+  __device__ __forceinline__ Chunk<T, N> normalize(const Chunk<T, N>& chunk, const Floats<N>& factors,
+                                                   float inverse_rms) const {
     Floats<N> values = chunk.widen();
-    for (int i = 0; i < N; ++i) values.at[i] = values.at[i] * inverse_rms * weights.at[i];
+    for (int i = 0; i < N; ++i)
+      values.at[i] = values.at[i] * inverse_rms * (HasOffset ? factors.at[i] + weight_offset : factors.at[i]);
     return Chunk<T, N>::narrow(values);
   }
 };
