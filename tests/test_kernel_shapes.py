@@ -147,3 +147,23 @@ def test_rows_with_three_strides(device, width):
 def test_many_long_rows(device):
     x = data.noise((70, 33000), torch.bfloat16, device)
     check("add_rms_norm", x, x.flip(0), x[0], 1e-6)
+
+
+@pytest.mark.parametrize("width", [64, 138, 3072, 18432, 40000])
+def test_norms_with_every_operand(device, width):
+    for dtype in (torch.bfloat16, torch.float32):
+        x, residual = (data.noise((2, 3, width), each, device) for each in (torch.bfloat16, dtype))
+        shapes = {"bias": (width,), "mod_scale": (2, 1, width), "mod_shift": x.shape, "gate": (3, 1)}
+        operands = {name: data.noise(shape, dtype, device, 1) for name, shape in shapes.items()}
+        check("add_layer_norm", x, residual, operands["bias"], 1e-6, **operands)
+        check("add_rms_norm_quantize", x, residual, None, 1e-6, "fp8", -1, **operands)
+
+
+@pytest.mark.parametrize(("size", "half"), [(64, 32), (80, 16), (128, 64), (1024, 512), (37, 11)])
+def test_rotations_at_both_ends_of_a_table_and_outside_it(device, size, half):
+    q, k = (data.noise((5, heads, size), torch.bfloat16, device) for heads in (3, 1))
+    positions, weight = torch.tensor([0, 3, -1, 4, 2**40], device=device), q[0, 0].clone()
+    for dtype, interleaved in ((torch.bfloat16, False), (torch.float32, True)):
+        cos, sin = (data.noise((4, half), dtype, device, seed) for seed in (1, 2))
+        check("rope", q, k, cos, sin, positions, interleaved)
+        check("qk_norm_rope", q, k, weight, weight, 1e-6, cos, sin, positions, interleaved)

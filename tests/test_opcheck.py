@@ -24,7 +24,7 @@ def compare_float8_as_bytes(monkeypatch):
     monkeypatch.setattr(torch.testing, "assert_close", on_bytes(torch.testing.assert_close))
 
 
-def opcheck(overload, args, kwargs=None):
+def opcheck(overload, args, kwargs):
     assert set(torch.library.opcheck(overload, args, kwargs).values()) == {"SUCCESS"}
 
 
@@ -33,10 +33,10 @@ def test_default_overload(device, sample):
     call = sample.call(device, torch.float32 if sample.operator in DIFFERENTIABLE else torch.bfloat16)
     for tensor in call.inputs.values():
         tensor.requires_grad_(tensor.dtype in data.FLOAT_DTYPES)
-    opcheck(call.packet.default, call.args)
+    opcheck(call.packet.default, call.args, call.kwargs)
 
 
 @pytest.mark.parametrize("sample", [sample for sample in SAMPLES if sample.operator not in MUTATING], ids=str)
 def test_out_overload(device, sample):
     call = sample.call(device)
-    opcheck(call.packet.out, call.args, dict(zip(call.result_names, call.run(), strict=True)))
+    opcheck(call.packet.out, call.args, call.kwargs | dict(zip(call.result_names, call.run(), strict=True)))

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+import quantops
 from tests.oracle.groups import FORMATS
 from tests.support import data
-from tests.support.asserts import assert_same_results
+from tests.support.asserts import assert_same_bytes, assert_same_results
 from tests.support.calls import call, signature
+from tests.support.catalog import E4M3
 from tests.support.convert import as_bits
 from tests.support.formats import (
     ACTIVATIONS,
@@ -20,6 +22,7 @@ from tests.support.formats import (
     rows_for,
     width_for,
 )
+from tests.support.memory import PLACEMENTS, place
 
 PRODUCERS = (
     *(f"act:{name}" for name in ACTIVATIONS),
@@ -177,3 +180,73 @@ def test_millions_of_elements_with_skipped_rows(device):
             for expert, count in zip(as_bits(result), counts, strict=True):
                 assert torch.equal(expert[:count], as_bits(whole)[:count]), f"{operator} {options}"
                 assert not expert[count:].any(), f"{operator} {options}"
+
+
+@each_producer
+@each_dtype
+def test_a_static_scale_gives_the_codes_of_quantize(device, dtype, producer):
+    for index, width in enumerate((7, 64, 250, 3072, 7168, 18432, 40000)):
+        base = fusion(producer, (3, width), dtype, device, share=1e-3 if "act" in producer else 0)
+        scale = torch.full((1,) * (index % 3), 0.03, dtype=data.FLOAT_DTYPES[index % 3], device=device)
+        for format, code in (("fp8", E4M3), ("int8", torch.int8)):
+            q, copy, *_ = base.replace(format=format, static_scale=scale).check_out()
+            assert_same_bytes(q, quantops.quantize(base.producer().run()[0], scale, None, code))
+            assert_same_bytes(copy, scale.float().reshape(()))
+
+
+@each_family
+def test_a_static_scale_of_any_value(device, producer):
+    base = fusion(producer, (3, 256), torch.bfloat16, device)
+    for value in data.special_values(torch.float32):
+        for format in ANY_GROUP_FORMATS:
+            base.replace(format=format, static_scale=data.tensor(value, torch.float32, device)).check()
+
+
+@each_family
+def test_a_static_scale_is_copied_when_nothing_is_quantized(device, producer):
+    scale = torch.tensor([0.25], dtype=torch.float16, device=device)
+    calls = [fusion(producer, shape, torch.bfloat16, device) for shape in ((0, 256), (3, 0))]
+    if producer.startswith("act_and_mul"):
+        for width in (90, 4096):
+            base = fusion(producer, (2, 3, width), torch.bfloat16, device)
+            calls.append(base.replace(row_counts=torch.tensor([0, 0], device=device)))
+            calls.append(base.replace(expert_ids=torch.full((6,), -1, device=device)))
+    for each in calls:
+        static = each.replace(static_scale=scale)
+        assert static.check()[1].item() == static.check_out()[1].item() == 0.25
+
+
+@pytest.mark.parametrize("format", ANY_GROUP_FORMATS)
+@each_dtype
+def test_a_static_scale_decodes_as_dequantize_does(device, dtype, format):
+    for shape in ((250,), (3, 4096), (2, 3, 7)):
+        x, given = data.spiked(shape, dtype, device), torch.tensor([0.03], device=device)
+        q, scale = call("quantize_groups", x, format, static_scale=given).check()
+        (decoded,) = call("dequantize_groups", q, scale, format, out_dtype=dtype).check()
+        assert_same_bytes(decoded, quantops.dequantize(q, given, None, dtype))
+        assert scale.data_ptr() != given.data_ptr()
+
+
+@pytest.mark.parametrize("activation", GATED_ACTIVATIONS)
+@each_dtype
+def test_a_separate_up_gives_the_bytes_of_one_tensor(device, dtype, activation):
+    ids = torch.tensor([0, -1, 2, 1, -1, 0], device=device)
+    choices = [{"format": format} for format in FORMATS]
+    choices += [{"format": "fp8", "group_size": -1}, {"format": "fp8", "static_scale": ids[2].float()}]
+    for width, gating in ((90, {}), (4096, {}), (512, {"limit": 2.5, "expert_ids": ids}), (40000, {})):
+        # The halves of a projection that puts `up` first.
+        up, gate = data.spiked((2, 3, 2 * width), dtype, device, share=1e-5).chunk(2, -1)
+        x = torch.stack([gate, up], -1 if activation == "swiglu_oai" else -2).flatten(-2)
+        for operator, options in (("act_and_mul", {}), *(("act_and_mul_quantize", each) for each in choices)):
+            joined = call(operator, x, activation, **options, **gating)
+            for placement in PLACEMENTS if options.get("format", "nvfp4") == "nvfp4" else PLACEMENTS[:1]:
+                apart = joined.replace(x=gate, up=place(up, placement))
+                assert_same_results(apart.run(), joined.run(), repr(apart))
+
+
+@pytest.mark.parametrize("activation", GATED_ACTIVATIONS)
+def test_a_separate_up_allows_odd_widths(device, activation):
+    for width in (1, 7, 129):
+        gate, up = (data.noise((3, width), torch.bfloat16, device, seed) for seed in (1, 2))
+        call("act_and_mul", gate, activation, up=up).check_out()
+        call("act_and_mul_quantize", gate, activation, "int8", 16, up=up).check_out()

@@ -14,10 +14,18 @@ from .drop_ins import (
     fp4_quantize,
     per_token_group_quant_8bit,
 )
-from .fusions import act_and_mul_quantize, act_quantize, add_rms_norm_quantize, rms_norm_quantize
+from .fusions import (
+    act_and_mul_quantize,
+    act_quantize,
+    add_layer_norm_quantize,
+    add_rms_norm_quantize,
+    layer_norm_quantize,
+    rms_norm_quantize,
+)
 from .groups import dequantize_groups, quantize_groups
-from .norms import add_rms_norm, rms_norm
+from .norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .residual import diffusion_residual_gate_add, residual_gate_add
+from .rotary import qk_norm_rope, rope
 from .tiles import dequantize_tiles, quantize_tiles
 
 __all__ = [
@@ -26,6 +34,8 @@ __all__ = [
     "act_and_mul",
     "act_and_mul_quantize",
     "act_quantize",
+    "add_layer_norm",
+    "add_layer_norm_quantize",
     "add_rms_norm",
     "add_rms_norm_quantize",
     "calculate_nvfp4_global_scale",
@@ -40,7 +50,10 @@ __all__ = [
     "fp4_quantize",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
+    "layer_norm",
+    "layer_norm_quantize",
     "per_token_group_quant_8bit",
+    "qk_norm_rope",
     "quantize",
     "quantize_groups",
     "quantize_tiles",
@@ -48,5 +61,6 @@ __all__ = [
     "residual_gate_add",
     "rms_norm",
     "rms_norm_quantize",
+    "rope",
     "silu_and_mul",
 ]

@@ -46,15 +46,18 @@ def act(x, activation):
 
 
 @ieee
-def act_and_mul(x, activation, limit=None, expert_ids=None, expert_step=1, row_counts=None):
-    values = widen(x).astype(np.float64)
-    values[skipped_rows(x.shape[:-1], expert_ids, expert_step, row_counts)] = 0
-    interleaved = activation == "swiglu_oai"
-    gate, up = (values[..., 0::2], values[..., 1::2]) if interleaved else np.split(values, 2, axis=-1)
+def act_and_mul(x, activation, limit=None, expert_ids=None, expert_step=1, row_counts=None, *, up=None):
+    is_oai = activation == "swiglu_oai"
+    if up is not None:
+        halves = x, up
+    else:
+        halves = (x[..., 0::2], x[..., 1::2]) if is_oai else np.split(x, 2, axis=-1)
+    skipped = skipped_rows(x.shape[:-1], expert_ids, expert_step, row_counts)[..., None]
+    gate, up = (np.where(skipped, 0, widen(half).astype(np.float64)) for half in halves)
     if limit is not None:
         limit = float(F32(limit))
         gate, up = clamp(gate, -math.inf, limit), clamp(up, -limit, limit)
-    return _bounded_product(activation, gate, up + 1 if interleaved else up, x.dtype)
+    return _bounded_product(activation, gate, up + 1 if is_oai else up, x.dtype)
 
 
 def silu_and_mul(input, expert_ids=None, expert_step=1):

@@ -17,6 +17,8 @@ PRODUCERS = {
     "act_and_mul_quantize": "act_and_mul",
     "rms_norm_quantize": "rms_norm",
     "add_rms_norm_quantize": "add_rms_norm",
+    "layer_norm_quantize": "layer_norm",
+    "add_layer_norm_quantize": "add_layer_norm",
 }
 
 
@@ -28,30 +30,39 @@ def scale_mask(rows, width, format, group_size, layout):
 
 
 def act_quantize(
-    x, activation, format, group_size=None, layout="row", scale_rule=None, global_scale=None, *, produced
-):
-    return quantize_groups(produced, format, group_size, layout, scale_rule, global_scale)
+    x, activation, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
+    *, static_scale=None, produced,
+):  # fmt: skip
+    options = format, group_size, layout, scale_rule, global_scale
+    return quantize_groups(produced, *options, static_scale=static_scale)
 
 
 def act_and_mul_quantize(
     x, activation, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
-    limit=None, expert_ids=None, expert_step=1, row_counts=None, *, produced,
+    limit=None, expert_ids=None, expert_step=1, row_counts=None, *, static_scale=None, up=None, produced,
 ):  # fmt: skip
-    q, scale = quantize_groups(produced, format, group_size, layout, scale_rule, global_scale)
+    options = format, group_size, layout, scale_rule, global_scale
+    q, scale = quantize_groups(produced, *options, static_scale=static_scale)
     skipped = skipped_rows(x.shape[:-1], expert_ids, expert_step, row_counts)
-    scale[scale_mask(skipped, produced.shape[-1], format, group_size, layout)] = 0
+    if static_scale is None:
+        scale[scale_mask(skipped, produced.shape[-1], format, group_size, layout)] = 0
     return zero_where(skipped[..., None], q), scale
 
 
 def rms_norm_quantize(
-    x, weight, eps, format, group_size=None, layout="row", scale_rule=None, global_scale=None, *, produced
-):
-    return quantize_groups(produced, format, group_size, layout, scale_rule, global_scale)
+    x, weight, eps, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
+    *, bias=None, weight_offset=0.0, mod_scale=None, mod_shift=None, static_scale=None, produced,
+):  # fmt: skip
+    options = format, group_size, layout, scale_rule, global_scale
+    return quantize_groups(produced, *options, static_scale=static_scale)
 
 
 def add_rms_norm_quantize(
     x, residual, weight, eps, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
-    *, produced,
+    *, bias=None, weight_offset=0.0, mod_scale=None, mod_shift=None, gate=None, static_scale=None, produced,
 ):  # fmt: skip
-    q, scale = quantize_groups(produced, format, group_size, layout, scale_rule, global_scale)
-    return q, scale, rounded_sum(x, residual)
+    options = format, group_size, layout, scale_rule, global_scale
+    return *quantize_groups(produced, *options, static_scale=static_scale), rounded_sum(x, residual, gate)
+
+
+layer_norm_quantize, add_layer_norm_quantize = rms_norm_quantize, add_rms_norm_quantize

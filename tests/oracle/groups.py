@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from . import layouts, scales
+from .affine import quantize
 from .elements import E2M1, E4M3, E5M2, INT8, Element, pack_nibbles, unpack_nibbles, zero_where
 from .floats import BF16, F32, ieee, largest_magnitude, widen
 
@@ -58,8 +59,13 @@ def per_row_global_scale(global_scale, leading):
 
 
 @ieee
-def quantize_groups(x, format, group_size=None, layout="row", scale_rule=None, global_scale=None):
+def quantize_groups(
+    x, format, group_size=None, layout="row", scale_rule=None, global_scale=None, *, static_scale=None
+):
     spec = FORMATS[format]
+    if static_scale is not None:
+        scale = widen(static_scale).reshape(()).copy()
+        return quantize(x, scale, None, spec.element.dtype), scale
     element, group_size, rule = spec.element, group_size or spec.group_size, scale_rule or spec.rules[0]
     x = widen(x)
     amax = group_amax(x, group_size)
@@ -85,6 +91,8 @@ def dequantize_groups(q, scale, format, group_size=None, layout=None, global_sca
     element = E5M2 if q.dtype == E5M2.dtype else spec.element
     group_size = group_size or spec.group_size
     values = element.decode(unpack_nibbles(q) if element is E2M1 else q)
+    if scale.ndim == 0:
+        return (values * scale).astype(out_dtype)
     *leading, width = values.shape
     stored = layouts.gather(scale, layout or "row", leading, group_count(width, group_size))
     if format == "nvfp4":

@@ -141,7 +141,8 @@ def test_output_may_be_exactly_an_input(device, sample):
     for placement in ("contiguous", "misaligned", "aligned_rows", "transposed"):
         call = sample.call(device)
         expected = call.check()
-        for name in (name for name, tensor in call.inputs.items() if tensor.shape == expected[0].shape):
+        like = expected[0].shape, expected[0].dtype
+        for name in (name for name, tensor in call.inputs.items() if (tensor.shape, tensor.dtype) == like):
             both = place(call.arguments[name], placement)
             buffers = [both, *(torch.empty_like(result) for result in expected[1:])]
             call.replace(**{name: both}).run_out(buffers)

@@ -52,7 +52,7 @@ def test_buffer_that_overlaps_an_input_or_another_buffer(device, sample):
             if other == written:
                 continue
             # The buffer starts in the other tensor's last eight bytes.
-            arena = torch.ones(2**16, dtype=torch.uint8, device=device)
+            arena = torch.ones(2**17, dtype=torch.uint8, device=device)
             start = (tensor.numel() * tensor.element_size() - 1) // 8 * 8
             tensors = (
                 call.inputs | right | {other: carve(arena, tensor, 0), written: carve(arena, buffer, start)}
@@ -223,8 +223,59 @@ UNFIT = {
         ("weight", {"weight": ones(6, 256)}),
     ],
     "add_rms_norm-plain": [
-        ("residual", {"residual": ones(6, 256, dtype=F32)}),
+        ("residual", {"residual": ones(6, 256, dtype=torch.float16)}),
         ("residual", {"residual": ones(256)}),
+        ("residual", {"x": ones(6, 256, dtype=F32), "weight": None}),
+        ("gate", {"gate": ones(256, dtype=torch.float16)}),
+        ("gate", {"gate": ones(2, 6, 256)}),
+    ],
+    "layer_norm-affine": [
+        ("bias", {"bias": ones(256, dtype=torch.float16)}),
+        ("bias", {"bias": ones(6, 256)}),
+        ("bias", {"bias": ones(1)}),
+        ("weight", {"weight": ones(256, 1)}),
+        ("weight_offset", {"weight": None, "weight_offset": 1.0}),
+        *(("weight_offset", {"weight_offset": value}) for value in (NAN, float("inf"), -1e39)),
+    ],
+    "layer_norm-modulated": [
+        ("mod_scale", {"mod_scale": ones(3, 256)}),
+        ("mod_scale", {"mod_scale": ones(256, dtype=torch.float16)}),
+        ("mod_shift", {"mod_shift": ones(2, 3, 1, 256)}),
+    ],
+    "quantize_groups-static": [
+        ("static_scale", {"static_scale": ones(2)}),
+        ("static_scale", {"static_scale": ones(0)}),
+        ("static_scale", {"static_scale": ones(1, dtype=I32)}),
+        *(("static_scale", {"format": format}) for format in ("mxfp8", "mxfp4", "nvfp4")),
+        *(("static_scale", {"group_size": size}) for size in (64, -1)),
+        ("static_scale", {"layout": "column"}),
+        ("static_scale", {"scale_rule": "ceil"}),
+    ],
+    "dequantize_groups-static": [("scale", {"format": "mxfp8"}), ("scale", {"scale": ones()})],
+    "act_and_mul-up": [
+        ("up", {"up": ones(6, 256, dtype=F32)}),
+        ("up", {"up": ones(1, 256)}),
+        ("up", {"up": ones(6, 128)}),
+    ],
+    "rope-positions": [
+        ("q", {"q": ones(256)}),
+        ("k", {"k": ones(6, 2, 256, dtype=F32)}),
+        ("k", {"k": ones(5, 2, 256)}),
+        ("k", {"k": ones(6, 256)}),
+        ("cos", {"cos": ones(5, 129), "sin": ones(5, 129)}),
+        ("cos", {"cos": ones(128), "sin": ones(128)}),
+        ("cos", {"cos": ones(5, 128, dtype=torch.float16)}),
+        ("cos", {"positions": None}),
+        ("sin", {"sin": ones(5, 64)}),
+        ("sin", {"sin": ones(4, 128)}),
+        ("positions", {"positions": ones(5, dtype=I32)}),
+        ("positions", {"positions": ones(6, 4, dtype=I32)}),
+        ("positions", {"positions": ones(6, dtype=torch.int16)}),
+    ],
+    "qk_norm_rope-positions": [
+        ("q_weight", {"q_weight": ones(4, 256)}),
+        ("k_weight", {"k_weight": ones(256, dtype=torch.float16)}),
+        ("weight_offset", {"weight_offset": NAN}),
     ],
 }
 

@@ -26,9 +26,10 @@ def test_schema(operator):
     for overload in packet.overloads():
         op = getattr(packet, overload)
         assert torch.Tag.pt2_compliant_tag in op.tags
-        positional = [argument for argument in op._schema.arguments if not argument.kwarg_only]
-        assert [argument.name for argument in positional] == list(parameters)
-        for argument, parameter in zip(positional, parameters.values(), strict=True):
+        arguments = [each for each in op._schema.arguments if not (each.kwarg_only and each.is_write)]
+        assert [argument.name for argument in arguments] == list(parameters)
+        for argument, parameter in zip(arguments, parameters.values(), strict=True):
+            assert argument.kwarg_only == (parameter.kind == parameter.KEYWORD_ONLY), argument.name
             assert argument.has_default_value() == (parameter.default is not parameter.empty), argument.name
             if argument.has_default_value() and not isinstance(parameter.default, torch.dtype):
                 assert argument.default_value == parameter.default, argument.name

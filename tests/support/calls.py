@@ -44,6 +44,12 @@ RESULTS = {
     "rms_norm_quantize": _QUANTIZED,
     "add_rms_norm": ("output", "sum"),
     "add_rms_norm_quantize": (*_QUANTIZED, "sum"),
+    "layer_norm": _OUTPUT,
+    "layer_norm_quantize": _QUANTIZED,
+    "add_layer_norm": ("output", "sum"),
+    "add_layer_norm_quantize": (*_QUANTIZED, "sum"),
+    "rope": ("q_out", "k_out"),
+    "qk_norm_rope": ("q_out", "k_out"),
 }
 OPERATORS = tuple(RESULTS)
 # These take their buffers as ordinary arguments, return nothing and have no `.out` overload.
@@ -59,7 +65,7 @@ def signature(operator):
         if parameter.name.endswith("_dtype")
         else parameter
         for parameter in parameters
-        if parameter.kind != parameter.KEYWORD_ONLY
+        if parameter.name != "produced"
     )
 
 
@@ -86,6 +92,12 @@ def call(operator, *args, **kwargs):
     return Call(operator, dict(bound.arguments))
 
 
+def call_from(operator, arguments):
+    """A call with a tuple of positional arguments, which may end in a dict of keyword arguments."""
+    *args, kwargs = arguments if isinstance(arguments[-1], dict) else (*arguments, {})
+    return call(operator, *args, **kwargs)
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Call:
     operator: str
@@ -96,7 +108,15 @@ class Call:
 
     @property
     def args(self):
-        return tuple(self.arguments.values())
+        """The positional arguments."""
+        keywords = self.kwargs
+        return tuple(value for name, value in self.arguments.items() if name not in keywords)
+
+    @property
+    def kwargs(self):
+        """The keyword-only arguments."""
+        parameters = signature(self.operator).parameters
+        return {k: v for k, v in self.arguments.items() if parameters[k].kind == parameters[k].KEYWORD_ONLY}
 
     @property
     def result_names(self):
@@ -128,7 +148,7 @@ class Call:
     def run(self):
         """The results, always as a tuple, and always in new tensors."""
         if self.operator not in MUTATING:
-            return as_tuple(self.packet.default(*self.args))
+            return as_tuple(self.packet.default(*self.args, **self.kwargs))
         given = (self.arguments[name] for name in self.result_names)
         buffers = tuple(
             torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in given
@@ -140,12 +160,22 @@ class Call:
         named = dict(zip(self.result_names, buffers, strict=True))
         if self.operator in MUTATING:
             return self.packet.default(*self.replace(**named).args)
-        return self.packet.out(*self.args, **named)
+        return self.packet.out(*self.args, **self.kwargs, **named)
 
     def producer(self):
         """The first half of a fused call."""
         operator = fusions.PRODUCERS[self.operator]
         return Call(operator, {name: self.arguments[name] for name in signature(operator).parameters})
+
+    def head_norms(self):
+        """The first half of `qk_norm_rope`."""
+        given = self.arguments
+        return [
+            call(
+                "rms_norm", given[x], given[f"{x}_weight"], given["eps"], weight_offset=given["weight_offset"]
+            )
+            for x in "qk"
+        ]
 
     @functools.cached_property
     def expected(self):
@@ -153,6 +183,8 @@ class Call:
         arguments = {name: _for_oracle(value) for name, value in self.arguments.items()}
         if self.operator in fusions.PRODUCERS:
             arguments["produced"] = to_numpy(self.producer().run()[0])
+        elif self.operator == "qk_norm_rope":
+            arguments["produced"] = [to_numpy(norm.run()[0]) for norm in self.head_norms()]
         return as_tuple(getattr(oracle, self.operator)(**arguments))
 
     def result_strides(self, name, shape):
@@ -176,9 +208,13 @@ class Call:
         *leading, width = self.args[0].shape
         rows = skipped_rows(tuple(leading), **gating)
         masks = [rows[..., None]]
-        if "format" in self.arguments:
+        if self.arguments.get("static_scale") is not None:
+            masks.append(np.False_)
+        elif "format" in self.arguments:
             options = (self.arguments[name] for name in ("format", "group_size", "layout"))
-            masks.append(fusions.scale_mask(rows, width // 2, *options))
+            masks.append(
+                fusions.scale_mask(rows, width // (2 if self.arguments["up"] is None else 1), *options)
+            )
         return masks
 
     def buffers(self, placement=None):

@@ -9,7 +9,7 @@ import torch
 from tests.oracle import layouts
 
 from . import data
-from .calls import OPERATORS, RESULTS, call
+from .calls import OPERATORS, RESULTS, call, call_from
 from .convert import as_bits, to_torch
 
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
@@ -17,8 +17,9 @@ WIDTH = 256
 
 GATED = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "act_and_mul")
 ELEMENTWISE = ("relu2", "act", "residual_gate_add", "diffusion_residual_gate_add")
-NORMS = ("rms_norm", "add_rms_norm")
-DIFFERENTIABLE = (*GATED, *ELEMENTWISE, *NORMS)
+NORMS = ("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm")
+ROTARY = ("rope", "qk_norm_rope")
+DIFFERENTIABLE = (*GATED, *ELEMENTWISE, *NORMS, *ROTARY)
 
 
 def scale_buffer(shape, dtype, device, layout="row"):
@@ -66,11 +67,35 @@ class Inputs:
     def weight(self, dtype=None):
         return self.noise(self.width, dtype=dtype)
 
+    def per_batch(self, dtype=None):
+        return self.noise(3, 1, self.width, dtype=dtype)
+
+    def modulation(self, make, **others):
+        return {"mod_scale": make(), "mod_shift": make(), **others}
+
+    def heads(self, *batch):
+        return self.noise(*batch, self.rows, 4, self.width), self.noise(*batch, self.rows, 2, self.width)
+
+    def head_norms(self, dtype=None):
+        return self.weight(dtype), self.weight(dtype), 1e-6
+
+    def angles(self, share=1):
+        """A cosine and a sine for each row, which rotate one in `share` of its columns."""
+        return tuple(self.noise(self.rows, self.width // (2 * share), dtype=torch.float32) for _ in range(2))
+
+    def tables(self, dtype):
+        """Cosines and sines, and a position in them for each row."""
+        cos, sin = (self.noise(5, self.width // 2) for _ in range(2))
+        return cos, sin, self.integers((3 * np.arange(self.rows) + self.seed) % 5, dtype)
+
     def positive(self, *shape, dtype=torch.float32):
         return (self.noise(*shape, dtype=torch.float32).abs() / 16 + 0.03).to(dtype)
 
     def global_scale(self, *shape):
         return self.positive(*shape) * 300
+
+    def static(self, *shape, dtype=torch.float32, **others):
+        return {"static_scale": self.positive(*shape, dtype=dtype), **others}
 
     def integers(self, values, dtype=torch.int32):
         return data.tensor(values, dtype, self.device)
@@ -107,7 +132,7 @@ class Inputs:
 class Sample:
     operator: str
     label: str
-    make: Callable[[Inputs], tuple]
+    make: Callable[[Inputs], tuple]  # the arguments, as `call_from` takes them
     shares_scales: bool = False  # a scale covers several rows
 
     def __str__(self):
@@ -119,11 +144,7 @@ class Sample:
 
     def call(self, device="cpu", dtype=torch.bfloat16, rows=6, width=WIDTH, seed=0):
         """`width` is that of the values that are quantized or returned; a gated input is twice as wide."""
-        return call(self.operator, *self.make(Inputs(device, dtype, rows, width, seed)))
-
-    def args(self, *args, **kwargs):
-        """Every argument in schema order, defaults included."""
-        return self.call(*args, **kwargs).args
+        return call_from(self.operator, self.make(Inputs(device, dtype, rows, width, seed)))
 
     def row_dims(self):
         """For each tensor argument with a dimension of `rows`, that dimension."""
@@ -224,6 +245,7 @@ SAMPLES = (
         mxfp8_swizzled=lambda m: (m.x(), "mxfp8", None, "swizzled", "floor"),
         mxfp4=lambda m: (m.x(), "mxfp4", None, "row", "even"),
         nvfp4_swizzled=lambda m: (m.x(), "nvfp4", None, "swizzled", None, m.global_scale(1)),
+        static=lambda m: (m.x(), "int8", m.static(1, dtype=m.dtype)),
     ),
     *_samples(
         "dequantize_groups",
@@ -232,6 +254,7 @@ SAMPLES = (
         mxfp8_packed=lambda m: m.quantized_groups("mxfp8", None, "packed_tma"),
         mxfp4=lambda m: m.quantized_groups("mxfp4"),
         nvfp4_swizzled=lambda m: m.quantized_groups("nvfp4", None, "swizzled", m.global_scale(1)),
+        static=lambda m: (m.x(E4M3), m.positive(), "fp8", None, "row", None, m.dtype),
     ),
     *_samples(
         "quantize_tiles",
@@ -250,33 +273,90 @@ SAMPLES = (
         "act_quantize",
         silu_fp8=lambda m: (m.x(), "silu", "fp8"),
         relu2_nvfp4=lambda m: (m.x(), "relu2", "nvfp4", None, "swizzled", None, m.global_scale(1)),
+        static=lambda m: (m.x(), "gelu_tanh", "fp8", m.static()),
     ),
     *_samples(
         "act_and_mul",
         swiglu_oai=lambda m: (m.gate_and_up(), "swiglu_oai", 7.0),
         row_counts=lambda m: (m.batch(2), "silu", None, None, 1, m.row_counts()),
+        up=lambda m: (m.x(), "silu", 3.0, m.expert_ids(), {"up": m.x()}),
     ),
     *_samples(
         "act_and_mul_quantize",
         silu_fp8=lambda m: (m.gate_and_up(), "silu", "fp8"),
         expert_ids=lambda m: (m.gate_and_up(), "gelu", "mxfp4", *_NO_FORMAT_OPTIONS, 3.0, m.expert_ids()),
         row_counts=lambda m: (m.batch(2), "silu", "fp8", 128, "column_tma", *[None] * 4, 1, m.row_counts()),
+        up=lambda m: (m.x(), "swiglu_oai", "mxfp8", {"up": m.x(), "expert_ids": m.expert_ids()}),
+        static=lambda m: (m.batch(2), "silu", "fp8", m.static(1, row_counts=m.row_counts())),
     ),
     *_samples(
         "rms_norm",
         plain=lambda m: (m.x(), m.weight(), 1e-6),
         float32_weight=lambda m: (m.batch(), m.weight(_F32), 1e-5),
+        weight_offset=lambda m: (m.x(), m.noise(1, m.width), 1e-6, {"weight_offset": 1.0}),
     ),
     *_samples(
         "rms_norm_quantize",
         fp8_whole_row=lambda m: (m.x(), m.weight(), 1e-6, "fp8", -1),
         nvfp4=lambda m: (m.x(), m.weight(), 1e-6, "nvfp4", None, "swizzled", None, m.global_scale(m.rows)),
+        static=lambda m: (m.x(), m.weight(), 1e-6, "fp8", m.static(1)),
     ),
-    *_samples("add_rms_norm", plain=lambda m: (m.x(), m.x(), m.weight(), 1e-6)),
+    *_samples(
+        "add_rms_norm",
+        plain=lambda m: (m.x(), m.x(), m.weight(), 1e-6),
+        float32_residual=lambda m: (
+            m.x(),
+            m.x(_F32),
+            None,
+            1e-6,
+            {"gate": m.weight(), "mod_scale": m.noise(m.rows, 1)},
+        ),
+    ),
     *_samples(
         "add_rms_norm_quantize",
         fp8=lambda m: (m.x(), m.x(), m.weight(), 1e-6, "fp8"),
         mxfp8_packed=lambda m: (m.x(), m.x(), m.weight(_F32), 1e-6, "mxfp8", None, "packed_tma"),
+    ),
+    *_samples(
+        "layer_norm",
+        affine=lambda m: (m.x(), m.weight(), 1e-5, {"bias": m.weight()}),
+        modulated=lambda m: (m.batch(), None, 1e-6, m.modulation(m.per_batch)),
+    ),
+    *_samples(
+        "layer_norm_quantize",
+        modulated=lambda m: (m.batch(), None, 1e-6, "fp8", -1, m.modulation(m.per_batch)),
+    ),
+    *_samples(
+        "add_layer_norm",
+        everything=lambda m: (
+            m.x(),
+            m.x(),
+            m.weight(_F32),
+            1e-6,
+            m.modulation(m.x, bias=m.weight(_F32), weight_offset=0.5, gate=m.x()),
+        ),
+    ),
+    *_samples(
+        "add_layer_norm_quantize",
+        gated=lambda m: (
+            m.batch(),
+            m.batch(),
+            None,
+            1e-6,
+            "nvfp4",
+            m.modulation(m.per_batch, gate=m.per_batch(_F32)),
+        ),
+        static=lambda m: (m.x(), m.x(_F32), m.weight(), 1e-5, "int8", m.static(bias=m.weight())),
+    ),
+    *_samples(
+        "rope",
+        positions=lambda m: (*m.heads(), *m.tables(torch.int64)),
+        partial_interleaved=lambda m: (*m.heads(3), *m.angles(2), None, True),
+    ),
+    *_samples(
+        "qk_norm_rope",
+        positions=lambda m: (*m.heads(), *m.head_norms(), *m.tables(_I32)),
+        weight_offset=lambda m: (*m.heads(), *m.head_norms(_F32), *m.angles(), None, True, 1.0),
     ),
 )
 

@@ -10,7 +10,7 @@ from tests.oracle.groups import FORMATS
 from tests.oracle.layouts import COLUMN_LAYOUTS, ceil_div
 
 from . import data, formats
-from .calls import call
+from .calls import call, call_from
 from .catalog import E4M3, E5M2, E8M0, oracle_results
 from .memory import PLACEMENTS, place
 
@@ -21,7 +21,7 @@ _MOST_ELEMENTS = 40_000
 
 
 class _Draws:
-    """Draws the arguments of one call. Each method named after an operator returns that operator's."""
+    """Draws the arguments of one call. A method named after an operator returns what `call_from` takes."""
 
     def __init__(self, draw, device):
         self.draw, self.device = draw, device
@@ -29,6 +29,9 @@ class _Draws:
 
     def pick(self, *choices):
         return self.draw(st.sampled_from(choices))
+
+    def perhaps(self, make, *args):
+        return make(*args) if self.pick(False, True) else None
 
     def shape(self, least_dims=1, most_dims=4, multiple=1):
         width = ceil_div(self.draw(_WIDTHS), multiple) * multiple
@@ -59,11 +62,15 @@ class _Draws:
         return self.values(self.pick((), (1,), (math.prod(leading),), (*leading, 1)), torch.float32).abs()
 
     def format(self):
-        """A shape, and the five format arguments that suit it."""
+        """A shape, and the format arguments that suit it, by name."""
+        if self.pick(False, False, False, True):
+            scale = self.values(self.pick((), (1,), (1, 1)), self.pick(*data.FLOAT_DTYPES))
+            return self.shape(), {"format": self.pick(*formats.ANY_GROUP_FORMATS), "static_scale": scale}
         format = self.pick(*FORMATS)
-        layout, rule = self.pick(*formats.options_of(format)).values()
+        options = self.pick(*formats.options_of(format))
         shape = self.shape(
-            2 if layout in COLUMN_LAYOUTS else 1, multiple=2 if format in formats.FP4_FORMATS else 1
+            2 if options["layout"] in COLUMN_LAYOUTS else 1,
+            multiple=2 if format in formats.FP4_FORMATS else 1,
         )
         sizes = (
             _GROUP_SIZES | st.just(-1)
@@ -71,7 +78,8 @@ class _Draws:
             else st.just(FORMATS[format].group_size)
         )
         global_scale = self.global_scale(shape[:-1]) if format == "nvfp4" and self.pick(True, False) else None
-        return shape, (format, self.draw(sizes | st.none()), layout, rule, global_scale)
+        group_size = self.draw(sizes | st.none())
+        return shape, {"format": format, "group_size": group_size, "global_scale": global_scale, **options}
 
     def gate_and_up(self, shape):
         return self.values((*shape[:-1], 2 * shape[-1]))
@@ -81,14 +89,27 @@ class _Draws:
         count = ceil_div(math.prod(shape[:-1]), step) + self.pick(0, 3)
         return (self.integers((count,), [-1, -1, 0, 9]), step) if self.pick(False, True) else (None, 1)
 
-    def gating(self, shape):
-        limit = self.pick(None, 0.0, 0.7, 7.0)
+    def gated(self, shape, options):
+        options = options | {"limit": self.pick(None, 0.0, 0.7, 7.0), "up": self.perhaps(self.values, shape)}
         if len(shape) == 3 and self.pick(True, False):
-            return limit, None, 1, self.integers(shape[:1], range(-1, shape[1] + 2))
-        return limit, *self.experts(shape), None
+            options["row_counts"] = self.integers(shape[:1], range(-1, shape[1] + 2))
+        else:
+            options["expert_ids"], options["expert_step"] = self.experts(shape)
+        x = self.gate_and_up(shape) if options["up"] is None else self.values(shape)
+        return x, self.pick(*formats.GATED_ACTIVATIONS), options
 
-    def weight_and_eps(self, shape):
-        return self.values(shape[-1:], self.pick(self.dtype, torch.float32)), self.pick(1e-6, 0.0, 1.0)
+    def operand(self, shape):
+        return self.values(shape, self.pick(self.dtype, torch.float32))
+
+    def norm(self, shape, options, adds=False):
+        columns = (1,) * self.draw(st.integers(0, len(shape) - 1)) + shape[-1:]
+        weight = None if self.pick(False, False, True) else self.operand(columns)
+        options = options | {"bias": self.perhaps(self.operand, columns)}
+        options["weight_offset"] = 0.0 if weight is None else self.pick(0.0, 0.0, 1.0, -0.3)
+        for name in ("mod_scale", "mod_shift", "gate")[: 2 + adds]:
+            options[name] = self.perhaps(self.operand, self.broadcast(shape))
+        residual = [self.operand(shape)] if adds else []
+        return self.values(shape), *residual, weight, self.pick(1e-6, 0.0, 1.0), options
 
     def scale_and_offset(self, shape, code):
         scale = self.values(self.broadcast(shape), self.pick(*data.FLOAT_DTYPES))
@@ -176,10 +197,10 @@ class _Draws:
 
     def quantize_groups(self):
         shape, format = self.format()
-        return self.values(shape), *format
+        return self.values(shape), format
 
     def dequantize_groups(self):
-        quantizer = call("quantize_groups", *self.quantize_groups())
+        quantizer = call_from("quantize_groups", self.quantize_groups())
         _, format, group_size, layout, _, global_scale = quantizer.args
         out_dtype = self.pick(*data.FLOAT_DTYPES)
         return *oracle_results(quantizer, self.device), format, group_size, layout, global_scale, out_dtype
@@ -201,37 +222,50 @@ class _Draws:
 
     def act_quantize(self):
         shape, format = self.format()
-        return self.values(shape), self.pick(*formats.ACTIVATIONS), *format
+        return self.values(shape), self.pick(*formats.ACTIVATIONS), format
 
     def act_and_mul(self):
-        shape = self.shape()
-        return self.gate_and_up(shape), self.pick(*formats.GATED_ACTIVATIONS), *self.gating(shape)
+        return self.gated(self.shape(), {})
 
     def act_and_mul_quantize(self):
-        shape, format = self.format()
-        return self.gate_and_up(shape), self.pick(*formats.GATED_ACTIVATIONS), *format, *self.gating(shape)
+        return self.gated(*self.format())
 
     def rms_norm(self):
-        shape = self.shape()
-        return self.values(shape), *self.weight_and_eps(shape)
+        return self.norm(self.shape(), {})
 
     def rms_norm_quantize(self):
-        shape, format = self.format()
-        return self.values(shape), *self.weight_and_eps(shape), *format
+        return self.norm(*self.format())
 
     def add_rms_norm(self):
-        x, *others = self.rms_norm()
-        return x, self.values(x.shape), *others
+        return self.norm(self.shape(), {}, adds=True)
 
     def add_rms_norm_quantize(self):
-        x, *others = self.rms_norm_quantize()
-        return x, self.values(x.shape), *others
+        return self.norm(*self.format(), adds=True)
+
+    layer_norm, layer_norm_quantize = rms_norm, rms_norm_quantize
+    add_layer_norm, add_layer_norm_quantize = add_rms_norm, add_rms_norm_quantize
+
+    def rope(self):
+        *tokens, heads, size = self.shape(2)
+        q, k = (self.values((*tokens, count, size)) for count in (heads, self.pick(1, 2, heads, 0)))
+        half = self.draw(st.just(size // 2) | st.just(size // 4) | st.integers(0, size // 2))
+        if self.pick(True, False):
+            length = self.pick(9, 1, 0)
+            table, positions = (length, half), self.integers(self.broadcast(tokens), range(-1, length + 1))
+        else:
+            table, positions = (*self.broadcast(tokens), half), None
+        return q, k, self.operand(table), self.operand(table), positions, self.pick(False, True)
+
+    def qk_norm_rope(self):
+        q, k, *rotation = self.rope()
+        weights = (self.operand(q.shape[-1:]) for _ in range(2))
+        return q, k, *weights, self.pick(1e-6, 0.0, 1.0), *rotation, self.pick(0.0, 1.0)
 
 
 @st.composite
 def calls(draw, operator, device):
     """A valid call, with each tensor in a placement of its own."""
-    dense = call(operator, *getattr(_Draws(draw, device), operator)())
+    dense = call_from(operator, getattr(_Draws(draw, device), operator)())
     return dense.map_tensors(
         lambda tensor: place(tensor, draw(st.just("contiguous") | st.sampled_from(PLACEMENTS)))
     )
