@@ -45,6 +45,11 @@ class _Axis:
     elements: int = 1  # it has this many elements
     per: int = 1  # for this many of the first argument's
     block: int = 1  # it can only be cut at multiples of this
+    is_free: bool = False  # it can be cut anywhere, whatever the first argument's cut
+
+
+def _broadcast_axis(tensor: torch.Tensor, dim: int) -> _Axis | None:
+    return _Axis(dim) if dim >= 0 and tensor.shape[dim] != 1 else None
 
 
 class _CannotCut(Exception):
@@ -71,6 +76,8 @@ class Call:
             return None
         edges = shard_edges(size, ways)
         for name, axis in axes.items():
+            if axis.is_free:
+                continue
             length = tensors[name].shape[axis.dim]
             for edge, actual in zip(edges, shard_edges(length, ways), strict=True):
                 fits = (
@@ -101,6 +108,13 @@ class Call:
         x = self._x
         if tensor is x:
             return _Axis(dim)
+        if name in self._sharding.whole:
+            return None
+        if name in self._sharding.own_heads and dim == x.ndim - 2:
+            return _Axis(dim, is_free=True) if tensor.shape[dim] > 1 else None
+        if name in self._sharding.per_token:
+            token_dims = tensor.ndim - self._sharding.per_token[name]
+            return _broadcast_axis(tensor, dim - (x.ndim - 2) + token_dims) if dim < x.ndim - 2 else None
         if name in ROW_COUNTS:
             return _Axis(0) if x.ndim == 3 and dim == 0 else None
         if name in PER_ROW and tensor.shape != (*x.shape[:-1], 1):
@@ -111,7 +125,7 @@ class Call:
 
         own_dim = dim - x.ndim + tensor.ndim
         if name not in self.results:
-            return _Axis(own_dim) if own_dim >= 0 and tensor.shape[own_dim] != 1 else None
+            return _broadcast_axis(tensor, own_dim)
         if own_dim < 0:
             raise _CannotCut
         if dim < x.ndim - 1:

@@ -1,7 +1,7 @@
 """How each operator's values may be divided among devices. One that declares nothing here is replicated."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
@@ -28,6 +28,12 @@ class Sharding:
     group_size: int | None = None
     tile_rows: int = 1
     is_swizzled: bool = False
+    # Tensors that every shard reads, or returns, in full.
+    whole: tuple[str, ...] = ()
+    # For a first argument of [tokens..., heads, D]: the tensors that have heads of their own, and those that
+    # have none, each with the number of its dimensions that follow the tokens.
+    own_heads: tuple[str, ...] = ()
+    per_token: Mapping[str, int] = field(default_factory=dict)
 
 
 _ELEMENTWISE = Sharding()
@@ -36,6 +42,8 @@ _HALVES = Sharding(splits_columns=False, values_per_column=Fraction(1, 2))
 
 
 def _gated(arguments: Arguments) -> Sharding:
+    if arguments["up"] is not None:
+        return _ELEMENTWISE
     return replace(_HALVES, splits_columns=arguments["activation"] == "swiglu_oai")
 
 
@@ -50,6 +58,8 @@ def _grouped(producer: Sharding, format: str, group_size: int | None, is_swizzle
 
 
 def _formatted(producer: Sharding, arguments: Arguments) -> Sharding:
+    if arguments.get("static_scale") is not None:
+        return replace(producer, whole=("scale",))
     return _grouped(producer, arguments["format"], arguments["group_size"], arguments["layout"] == "swizzled")
 
 
@@ -62,6 +72,13 @@ def _tiled(arguments: Arguments) -> Sharding:
     return Sharding(group_size=arguments["tile_cols"], tile_rows=arguments["tile_rows"])
 
 
+def _rotary(arguments: Arguments) -> Sharding:
+    heads = replace(_WHOLE_ROWS, own_heads=("k", "k_out"))
+    if arguments["positions"] is None:
+        return replace(heads, per_token={"cos": 1, "sin": 1})
+    return replace(heads, per_token={"positions": 0}, whole=("cos", "sin"))
+
+
 def _decoding(quantizer: Sharding) -> Sharding:
     return replace(quantizer, values_per_column=Fraction(quantizer.values_per_code), values_per_code=1)
 
@@ -71,6 +88,8 @@ SHARDINGS: dict[str, Callable[[Arguments], Sharding]] = {
     "act_and_mul": _gated,
     "act_and_mul_quantize": lambda given: _formatted(_gated(given), given),
     "act_quantize": lambda given: _formatted(_ELEMENTWISE, given),
+    "add_layer_norm": lambda _: _WHOLE_ROWS,
+    "add_layer_norm_quantize": lambda given: _formatted(_WHOLE_ROWS, given),
     "add_rms_norm": lambda _: _WHOLE_ROWS,
     "add_rms_norm_quantize": lambda given: _formatted(_WHOLE_ROWS, given),
     "calculate_nvfp4_global_scale": lambda _: _WHOLE_ROWS,
@@ -85,7 +104,10 @@ SHARDINGS: dict[str, Callable[[Arguments], Sharding]] = {
     "fp4_quantize": _fp4,
     "gelu_and_mul": lambda _: _HALVES,
     "gelu_tanh_and_mul": lambda _: _HALVES,
+    "layer_norm": lambda _: _WHOLE_ROWS,
+    "layer_norm_quantize": lambda given: _formatted(_WHOLE_ROWS, given),
     "per_token_group_quant_8bit": lambda given: Sharding(scale="output_s", group_size=given["group_size"]),
+    "qk_norm_rope": _rotary,
     "quantize": lambda _: _ELEMENTWISE,
     "quantize_groups": lambda given: _formatted(_ELEMENTWISE, given),
     "quantize_tiles": _tiled,
@@ -93,5 +115,6 @@ SHARDINGS: dict[str, Callable[[Arguments], Sharding]] = {
     "residual_gate_add": lambda _: _ELEMENTWISE,
     "rms_norm": lambda _: _WHOLE_ROWS,
     "rms_norm_quantize": lambda given: _formatted(_WHOLE_ROWS, given),
+    "rope": _rotary,
     "silu_and_mul": lambda _: _HALVES,
 }

@@ -9,6 +9,7 @@ import traceback
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -21,9 +22,10 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.fx.experimental import _config as shape_config
 
 import quantops.distributed
+from quantops._sharding import SHARDINGS
 from tests.support.asserts import assert_same_results
 from tests.support.calls import MUTATING, as_tuple
-from tests.support.catalog import DIFFERENTIABLE, FIRST_SAMPLES, SAMPLES, samples_of
+from tests.support.catalog import DIFFERENTIABLE, FIRST_SAMPLES, ROTARY, SAMPLES, samples_of
 from tests.support.convert import as_bits
 from tests.support.data import noise
 
@@ -43,6 +45,10 @@ DYNAMIC_CUTS = {
     "dequantize_groups-mxfp4": (-1, WIDE),
     "quantize_tiles-experts": (-1, WIDE),
     "act_and_mul-swiglu_oai": (-1, WIDE),
+    "act_and_mul_quantize-up": (-1, WIDE),
+    "quantize_groups-static": (-1, WIDE),
+    "rope-positions": (0, UNEVEN),
+    "qk_norm_rope-weight_offset": (0, UNEVEN),
 }
 
 
@@ -89,7 +95,7 @@ def shard_along(call, mesh, dim):
 
 def run(call):
     if call.operator not in MUTATING:
-        return as_tuple(call.packet(*call.args))
+        return as_tuple(call.packet(*call.args, **call.kwargs))
     call.packet(*call.args)
     return call.arguments["output_q"], call.arguments["output_s"]
 
@@ -122,9 +128,36 @@ def check_mixed_placements(mesh, sample, shift):
     assert_same_results([gather(buffer) for buffer in buffers], expected)
 
 
-def check_gradients(mesh, sample):
+def check_rotation(mesh, sample, dim, heads):
+    """Angles are sharded with their tokens, and `q` and `k` are rotated in place, with no collective."""
+    call = sample.call(mesh.device_type, rows=5)  # as many tokens as a table has rows
+    call = call.replace(
+        **{x: call.arguments[x][..., :count, :] for x, count in zip("qk", heads, strict=True)}
+    )
+    sharded = shard_along(call, mesh, dim % call.args[0].ndim)
+    if dim == -3:
+        names = ("cos", "sin") if call.arguments["positions"] is None else ("positions",)
+        sharded = sharded.replace(
+            **{name: distribute(call.arguments[name], mesh, Shard(0)) for name in names}
+        )
+    with CommDebugMode() as communication:
+        sharded.run_out(sharded.args[:2])
+    assert communication.get_total_counts() == 0
+    assert_same_results([gather(result) for result in sharded.args[:2]], call.run())
+
+
+def check_undeclared_operator(mesh):
+    x = noise((4, 64), torch.float32, mesh.device_type, 0)
+    with mock.patch.dict(SHARDINGS):
+        del SHARDINGS["relu2"]
+        result = quantops.relu2(distribute(x, mesh, Shard(0)))
+    assert result.placements == (Replicate(),)
+    assert_same_results([gather(result)], [quantops.relu2(x)])
+
+
+def check_gradients(mesh, sample, dim=0):
     call = sample.call(mesh.device_type, torch.float32)
-    sharded = shard_along(call, mesh, 0)
+    sharded = shard_along(call, mesh, dim % call.args[0].ndim)
     found = []
     for each in (sharded, call):
         inputs = [tensor.requires_grad_() for tensor in each.inputs.values() if tensor.is_floating_point()]
@@ -199,11 +232,11 @@ def check_compiled(mesh):
 def check_dynamic_sizes(mesh, sample, dim, shapes):
     """Compiles both forms into one graph, which must serve every shape."""
 
-    def step(args, buffers):
+    def step(args, kwargs, buffers):
         if sample.operator in MUTATING:
             return packet(args[0], *buffers.values(), *args[3:]) or ()
-        packet.out(*args, **buffers)
-        return as_tuple(packet(*args))
+        packet.out(*args, **kwargs, **buffers)
+        return as_tuple(packet(*args, **kwargs))
 
     torch.compiler.reset()
     packet = getattr(torch.ops.quantops, sample.operator)
@@ -214,7 +247,7 @@ def check_dynamic_sizes(mesh, sample, dim, shapes):
         placements = [result.placements[0] for result in run(sharded)]
         expected = [blank(result) for result in call.run()]
         buffers = [distribute(tensor, mesh, each) for tensor, each in zip(expected, placements, strict=True)]
-        results = compiled(sharded.args, dict(zip(call.result_names, buffers, strict=True)))
+        results = compiled(sharded.args, sharded.kwargs, dict(zip(call.result_names, buffers, strict=True)))
         call.run_out(expected)
         assert_same_results([gather(buffer) for buffer in buffers], expected)
         if sample.operator not in MUTATING:
@@ -277,7 +310,15 @@ def checks(ranks):
         yield f"gradients of result {index}", partial(check_gradients_of_one_result, index=index)
     for sample in samples_of(*DIFFERENTIABLE):
         yield f"gradients {sample}", partial(check_gradients, sample=sample)
+    for sample in samples_of(*ROTARY):
+        yield f"gradients of heads {sample}", partial(check_gradients, sample=sample, dim=-2)
+        for dim, heads in ((-3, (4, 2)), (-2, (3, 2)), (-2, (4, 1))):
+            yield (
+                f"in place {dim} {heads} {sample}",
+                partial(check_rotation, sample=sample, dim=dim, heads=heads),
+            )
     for check in (
+        check_undeclared_operator,
         check_overwritten_saved_tensor,
         check_partial_sum,
         check_two_mesh_dimensions,

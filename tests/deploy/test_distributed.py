@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from quantops._registry import overloads
+from quantops._sharding import SHARDINGS
 from tests.support.catalog import SAMPLES
 
 
@@ -18,12 +20,21 @@ def rows_are_independent(sample):
 def column_groups_are_independent(sample):
     arguments = sample.call().arguments
     whole_rows = (
-        "norm" in sample.operator or "global_scale" in sample.operator or arguments.get("group_size") == -1
+        any(word in sample.operator for word in ("norm", "rope", "global_scale"))
+        or arguments.get("group_size") == -1
     )
     reduced = "dims" in arguments and arguments["dims"] != [0]
-    halves = "_and_mul" in sample.operator and arguments.get("activation") != "swiglu_oai"
+    halves = (
+        "_and_mul" in sample.operator
+        and arguments.get("activation") != "swiglu_oai"
+        and arguments.get("up") is None
+    )
     flat_scale = arguments.get("layout") == "swizzled" or "sfVecSize" in arguments
     return not (whole_rows or reduced or halves or flat_scale)
+
+
+def test_every_operator_declares_its_sharding():
+    assert set(SHARDINGS) == {overload.overloadpacket.__name__ for overload in overloads()}
 
 
 def run_ranks(folder, device, count):
