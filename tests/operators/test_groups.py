@@ -220,3 +220,10 @@ def test_round_trip_is_as_accurate_as_the_format(device, format, largest):
     x = data.noise((64, 512), torch.bfloat16, device)
     (decoded,) = check("dequantize_groups", *check("quantize_groups", x, format), format)
     assert largest / 4 < relative_error(decoded, x) < largest
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_dequantize_shares_a_zero_dimensional_scale(device, format):
+    for shape in ((6,), (3, 250), (2, 3, 4096)):
+        q, scale = check("quantize_groups", data.noise(shape, torch.bfloat16, device), format)
+        check("dequantize_groups", q, scale.flatten()[0], format)

@@ -91,10 +91,11 @@ def dequantize_groups(q, scale, format, group_size=None, layout=None, global_sca
     element = E5M2 if q.dtype == E5M2.dtype else spec.element
     group_size = group_size or spec.group_size
     values = element.decode(unpack_nibbles(q) if element is E2M1 else q)
-    if scale.ndim == 0:
-        return (values * scale).astype(out_dtype)
     *leading, width = values.shape
-    stored = layouts.gather(scale, layout or "row", leading, group_count(width, group_size))
+    groups = group_count(width, group_size)
+    if scale.ndim == 0:
+        scale = np.full((*leading, groups), scale)
+    stored = layouts.gather(scale, layout or "row", leading, groups)
     if format == "nvfp4":
         scale = scales.decode_nvfp4_scale(stored, per_row_global_scale(global_scale, leading))
     else:

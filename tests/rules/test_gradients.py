@@ -10,7 +10,7 @@ import quantops
 from tests.support import data
 from tests.support.asserts import relative_error
 from tests.support.calls import call as make_call
-from tests.support.catalog import DIFFERENTIABLE, NORMS, SAMPLES, samples_of
+from tests.support.catalog import DIFFERENTIABLE, NORMS, ROTARY, SAMPLES, samples_of
 from tests.support.convert import to_torch
 from tests.support.formats import ACTIVATIONS, GATED_ACTIVATIONS
 from tests.support.wrapper import Wrapper
@@ -27,11 +27,37 @@ FUNCTIONS = {
 each_differentiable = pytest.mark.parametrize("sample", samples_of(*DIFFERENTIABLE), ids=str)
 
 
-def gated_formula(x, activation, limit):
-    gate, up = (x[..., 0::2], x[..., 1::2]) if activation == "swiglu_oai" else x.chunk(2, -1)
+def gated_formula(x, up, activation, limit):
+    if up is not None:
+        gate = x
+    else:
+        gate, up = (x[..., 0::2], x[..., 1::2]) if activation == "swiglu_oai" else x.chunk(2, -1)
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return FUNCTIONS[activation](gate) * (up + 1 if activation == "swiglu_oai" else up)
+
+
+def norm_formula(
+    centres, x, eps, weight=1, weight_offset=0, bias=0, mod_scale=0, mod_shift=0, residual=None, gate=1
+):
+    total = x if residual is None else residual + x * gate
+    v = total - total.mean(-1, keepdim=True) if centres else total
+    normalized = v * torch.rsqrt(v.square().mean(-1, keepdim=True) + eps)
+    output = (normalized * (weight + weight_offset) + bias) * (1 + mod_scale) + mod_shift
+    return (output,) if residual is None else (output, total)
+
+
+def rope_formula(name, given):
+    x, cos, sin = given[name], given["cos"], given["sin"]
+    if "eps" in given:
+        (x,) = norm_formula(False, x, given["eps"], given[f"{name}_weight"], given["weight_offset"])
+    if given["positions"] is not None:
+        cos, sin = cos[given["positions"]], sin[given["positions"]]
+    cos, sin, half = cos.unsqueeze(-2), sin.unsqueeze(-2), cos.shape[-1]
+    shape, dim = ((half, 2), -1) if given["interleaved"] else ((2, half), -2)
+    a, b = x[..., : 2 * half].unflatten(-1, shape).unbind(dim)
+    rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], dim).flatten(-2)
+    return torch.cat([rotated, x[..., 2 * half :]], -1)
 
 
 def formula(call, inputs):
@@ -39,15 +65,15 @@ def formula(call, inputs):
     given = call.arguments | inputs
     x = next(iter(given.values()))
     activation = given.get("activation", call.operator.removesuffix("_and_mul"))
+    if call.operator in NORMS:
+        return norm_formula("layer" in call.operator, **{k: v for k, v in given.items() if v is not None})
+    if call.operator in ROTARY:
+        return rope_formula("q", given), rope_formula("k", given)
     if "gate" in given:
         return (x + given["update"] * given["gate"],)
-    if "weight" in given:
-        total = x + given.get("residual", 0)
-        output = total * torch.rsqrt(total.square().mean(-1, keepdim=True) + given["eps"]) * given["weight"]
-        return (output, total) if "residual" in given else (output,)
     if "expert_ids" in given:
         live = to_torch(~call.skipped()[0], call.device)
-        return (gated_formula(x, activation, given.get("limit")) * live,)
+        return (gated_formula(x, given.get("up"), activation, given.get("limit")) * live,)
     return (FUNCTIONS[activation](x),)
 
 
@@ -95,6 +121,51 @@ def test_gradients_of_every_activation(device):
     for activation in GATED_ACTIVATIONS:
         for limit in (None, 1.5):
             check_gradients(make_call("act_and_mul", x, activation, limit))
+            check_gradients(make_call("act_and_mul", x, activation, limit, up=x.flip(0)))
+
+
+@pytest.mark.parametrize("operator", NORMS)
+def test_gradients_of_each_norm_option_alone(device, operator):
+    x = data.noise((2, 3, 64), torch.float32, device)
+    base = make_call(operator, *([x, x.flip(0)] if "add" in operator else [x]), None, 1e-6)
+    shapes = {"weight": (1, 1, 64), "bias": (1, 64), "mod_scale": (3, 1), "mod_shift": (), "gate": (2, 1, 64)}
+    check_gradients(base)
+    for name in shapes.keys() & base.arguments.keys():
+        check_gradients(base.replace(**{name: data.noise(shapes[name], x.dtype, device, 1)}))
+
+
+@pytest.mark.parametrize("operator", ROTARY)
+def test_gradients_through_positions_that_broadcast(device, operator):
+    call = samples_of(operator)[0].call(device, torch.float32)
+    batch = call.replace(**{name: torch.stack([call.arguments[name]] * 2) for name in "qk"})
+    for positions in (3, [0, 1, 4, 4, 2, 0], [[1], [4]]):
+        check_gradients(batch.replace(positions=torch.tensor(positions, device=device)))
+
+
+@pytest.mark.parametrize("operator", ROTARY)
+def test_a_position_outside_the_table_passes_on_no_gradient(device, operator):
+    def of_squares(call):  # whose gradient is NaN wherever the result is
+        inputs = leaves(call)
+        return dict(
+            zip(inputs, gradients([r.square() for r in call.replace(**inputs).run()], inputs), strict=True)
+        )
+
+    call = samples_of(operator)[0].call(device, torch.float32)
+    found = of_squares(call.replace(positions=torch.tensor([0, 4, 2, 2, -1, 5], device=device)))
+    assert not found["q"][4:].any() and not found["k"][4:].any()
+    assert all(gradient.isfinite().all() for gradient in found.values())
+    assert not found["cos"][[1, 3]].any() and found["cos"][[0, 2, 4]].all()
+
+
+@pytest.mark.parametrize("result", [0, 1])
+@pytest.mark.parametrize("sample", samples_of("add_layer_norm", *ROTARY), ids=str)
+def test_gradients_through_one_of_two_results(device, sample, result):
+    call = sample.call(device, torch.float32)
+    ours, exact = leaves(call), leaves(call, torch.float64)
+    actual = gradients([call.replace(**ours).run()[result]], ours)
+    true = gradients([formula(call, exact)[result]], exact, materialize_grads=True)
+    for got, wanted in zip(actual, true, strict=True):
+        assert (got - wanted).norm() <= TOLERANCE[torch.float32] * wanted.norm()
 
 
 def test_gradient_of_a_zero_dimensional_gate(device):
@@ -151,10 +222,13 @@ def test_gated_gradients_at_extreme_inputs(device, activation, upstream):
 def test_norm_gradients_at_extreme_inputs(device, sample):
     call = sample.call(device, torch.float32)
     x, weight = call.arguments["x"], call.arguments["weight"]
-    for value in extremes(device):
+    # A mean or a gated sum of the largest values would itself overflow.
+    is_plain = "layer" not in sample.operator and call.arguments.get("gate") is None
+    for value in (value for value in extremes(device) if is_plain or abs(value) < 1e30):
         inputs = leaves(call.replace(x=x.sign() * value))
         assert all(each.isfinite().all() for each in gradients(call.replace(**inputs).run(), inputs)), value
-    check_gradients(call.replace(x=x * 1e6, weight=weight.sign() * 3e38), only="x")
+    if weight is not None:
+        check_gradients(call.replace(x=x * 1e6, weight=weight.sign() * 3e38), only="x")
 
 
 @each_differentiable
@@ -178,9 +252,11 @@ def test_skipped_rows_get_zero_even_if_they_hold_nan(device, sample):
     inputs = leaves(call)
     x = next(iter(inputs.values()))
     skipped = to_torch(np.broadcast_to(call.skipped()[0], x.shape), device)
-    x.detach()[skipped] = float("nan")
-    gradient = gradients(call.replace(**inputs).run(), inputs)[0]
-    assert gradient.isfinite().all() and (gradient[skipped] == 0).all()
+    rows = [name for name, tensor in inputs.items() if tensor.shape == x.shape]
+    for name in rows:
+        inputs[name].detach()[skipped] = float("nan")
+    found = dict(zip(inputs, gradients(call.replace(**inputs).run(), inputs), strict=True))
+    assert all(found[name].isfinite().all() and (found[name][skipped] == 0).all() for name in rows)
 
 
 @each_differentiable
