@@ -133,7 +133,9 @@ class Rotation {
       const Tensor& positions = arguments[2].toTensor();
       // One more row, of zeros, stands for every position outside the tables.
       const SymInt rows = cos_.sym_size(0);
-      index_ = positions.to(at::kLong).masked_fill(positions.lt(0).logical_or(positions.ge(rows)), rows);
+      const Tensor outside = positions.lt(0).logical_or(positions.ge(rows));
+      index_ = positions.to(at::kLong).masked_fill(outside, rows);
+      outside_ = outside.unsqueeze(-1).unsqueeze(-1);
       const auto look_up = [&](const Tensor& table) {
         const Tensor padded = at::cat({table, table.new_zeros_symint({1, pairs_})});
         return at::embedding_symint(padded, index_);
@@ -147,7 +149,10 @@ class Rotation {
   Tensor differentiate(const Tensor& values, const Tensor& result_gradient) {
     const Tensor gradient = result_gradient.to(at::kFloat);
     const auto [a, b] = split(values);
-    const auto [to_first, to_second] = split(gradient);
+    auto [to_first, to_second] = split(gradient);
+    // Those tokens' results are NaN, so their gradients often are, and a product with zero would keep that.
+    if (outside_.defined())
+      to_first = to_first.masked_fill(outside_, 0), to_second = to_second.masked_fill(outside_, 0);
     accumulate(to_cos_, (to_first * a + to_second * b).sum(-2));
     accumulate(to_sin_, (to_second * a - to_first * b).sum(-2));
     const Tensor to_a = to_first * cos_ + to_second * sin_, to_b = to_second * cos_ - to_first * sin_;
@@ -184,7 +189,7 @@ class Rotation {
   Arguments arguments_;
   SymInt pairs_;
   bool is_interleaved_;
-  Tensor cos_, sin_, index_, to_cos_, to_sin_;
+  Tensor cos_, sin_, index_, outside_, to_cos_, to_sin_;
 };
 
 }  // namespace
