@@ -90,7 +90,11 @@ def shard_along(call, mesh, dim):
         follows = tensor.ndim == x.ndim and tensor.shape[own_dim] > 1
         return distribute(tensor, mesh, Shard(own_dim) if follows else Replicate())
 
-    return call.map_tensors(place)
+    sharded = call.map_tensors(place)
+    if call.operator in ROTARY and dim == x.ndim - 3:
+        names = ("cos", "sin") if call.arguments["positions"] is None else ("positions",)
+        return sharded.replace(**{name: distribute(call.arguments[name], mesh, Shard(0)) for name in names})
+    return sharded
 
 
 def run(call):
@@ -129,17 +133,12 @@ def check_mixed_placements(mesh, sample, shift):
 
 
 def check_rotation(mesh, sample, dim, heads):
-    """Angles are sharded with their tokens, and `q` and `k` are rotated in place, with no collective."""
+    """`q` and `k` are rotated in place, with no collective."""
     call = sample.call(mesh.device_type, rows=5)  # as many tokens as a table has rows
     call = call.replace(
         **{x: call.arguments[x][..., :count, :] for x, count in zip("qk", heads, strict=True)}
     )
     sharded = shard_along(call, mesh, dim % call.args[0].ndim)
-    if dim == -3:
-        names = ("cos", "sin") if call.arguments["positions"] is None else ("positions",)
-        sharded = sharded.replace(
-            **{name: distribute(call.arguments[name], mesh, Shard(0)) for name in names}
-        )
     with CommDebugMode() as communication:
         sharded.run_out(sharded.args[:2])
     assert communication.get_total_counts() == 0
@@ -282,6 +281,21 @@ def check_compiled_gradients(mesh):
             torch.testing.assert_close(ours.grad.full_tensor(), true.grad, rtol=1e-4, atol=1e-4)
 
 
+def check_compiled_sample_gradients(mesh, sample):
+    packet = getattr(torch.ops.quantops, sample.operator)
+    compiled = torch.compile(lambda *a, **k: packet(*a, **k), fullgraph=True, backend="aot_eager")
+    torch.compiler.reset()
+    for rows in (8, 12):
+        call, found = sample.call(mesh.device_type, torch.float32, rows), []
+        for function, each in ((compiled, shard_along(call, mesh, 0)), (packet, call)):
+            inputs = [
+                tensor.requires_grad_() for tensor in each.inputs.values() if tensor.is_floating_point()
+            ]
+            results = function(*each.args, **each.kwargs)
+            found.append(torch.autograd.grad(results, inputs, [result.detach() for result in results]))
+        torch.testing.assert_close([each.full_tensor() for each in found[0]], found[1], rtol=1e-4, atol=1e-4)
+
+
 def check_misuse(mesh):
     ones = torch.ones(4, 128, device=mesh.device_type)
     x = distribute(ones, mesh, Shard(0))
@@ -317,6 +331,10 @@ def checks(ranks):
                 f"in place {dim} {heads} {sample}",
                 partial(check_rotation, sample=sample, dim=dim, heads=heads),
             )
+    for sample in (
+        sample for sample in FIRST_SAMPLES if sample.operator in ("add_layer_norm", "qk_norm_rope")
+    ):
+        yield f"compiled gradients {sample}", partial(check_compiled_sample_gradients, sample=sample)
     for check in (
         check_undeclared_operator,
         check_overwritten_saved_tensor,
