@@ -184,7 +184,9 @@ def test_every_valid_call_has_a_plan(request, operator):
     @settings(max_examples=request.config.getoption("--examples"))
     @given(strategies.calls(operator, "cpu"))
     def has_a_plan(valid):
-        assert bool(kernels_in(plan_of(valid))) == any(result.numel() for result in valid.run())
+        # With no values to quantize, torch copies a static scale.
+        results = valid.run() if valid.arguments.get("static_scale") is None else valid.run()[:1]
+        assert bool(kernels_in(plan_of(valid))) == any(result.numel() for result in results)
 
     has_a_plan()
 
