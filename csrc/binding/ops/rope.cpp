@@ -35,6 +35,10 @@ void check_angles(const Call& call, const Tensor& q, const Angles& angles) {
   if (!holds((2 * pairs).sym_le(q.sym_size(-1))))
     call.fail("expected cos to have at most half of q's ", q.sym_size(-1), " columns, got shape ",
               angles.cos.sym_sizes());
+  check_dims(call, "sin", angles.sin, 1);
+  if (!holds(angles.sin.sym_size(-1).sym_eq(pairs)))
+    call.fail("expected cos and sin to have the same last size, got shapes ", angles.cos.sym_sizes(), " and ",
+              angles.sin.sym_sizes());
   Shape shape(q.sym_sizes().begin(), q.sym_sizes().end() - 2);
   if (angles.positions != nullptr) {
     check_dtype(call, "positions", angles.positions->scalar_type(), {at::kInt, at::kLong});
@@ -44,8 +48,7 @@ void check_angles(const Call& call, const Tensor& q, const Angles& angles) {
   shape.push_back(pairs);
   for (const auto& [name, table] : {std::pair("cos", &angles.cos), std::pair("sin", &angles.sin)}) {
     check_dtype(call, name, table->scalar_type(), {q.scalar_type(), at::kFloat});
-    check_dims(call, name, *table, 1);
-    check_shape(call, name, *table, angles.positions ? shape : with_last(table->sym_sizes(), pairs));
+    if (angles.positions != nullptr) check_shape(call, name, *table, shape);
     check_broadcasts(call, name, *table, shape);
   }
 }
