@@ -1,1 +1,1 @@
-"""Programs that use quantops. Each runs on its own: `python examples/NAME.py`."""
+"""Programs that use quantops. Run one from the checkout with `python -m examples.NAME`."""

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from examples import demo, fp8_mlp
+from examples import decoder_layer, demo, dit_block, fp8_mlp
 
 EXAMPLES = Path(demo.__file__).parent
 
@@ -47,6 +47,25 @@ def test_fp8_mlp_matches_float32_at_llama_size():
     assert (
         fp8_mlp.error_against_float32(256, fp8_mlp.HIDDEN, fp8_mlp.INTERMEDIATE, "cuda") < fp8_mlp.ERROR_BOUND
     )
+
+
+each_block = pytest.mark.parametrize(
+    "example", [decoder_layer, dit_block], ids=lambda module: module.__name__
+)
+
+
+@each_block
+@pytest.mark.parametrize(("batch", "tokens", "width"), [(1, 1, 256), (1, 5, 1024), (2, 33, 384)])
+def test_block_matches_float32(example, batch, tokens, width, device):
+    torch.manual_seed(0)
+    assert example.error_against_float32(batch, tokens, width, device) < example.ERROR_BOUND
+
+
+@pytest.mark.cuda
+@each_block
+def test_block_matches_float32_at_full_width(example):
+    torch.manual_seed(0)
+    assert example.error_against_float32(1, 256, example.WIDTH, "cuda") < example.ERROR_BOUND
 
 
 def test_perplexity_names_a_missing_text(tmp_path):
