@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.models import MODELS
 from benchmarks.timing import Call
 from benchmarks.workloads import MLP_OPERATOR, Arguments, Workload, ops
 from examples import fp8_mlp
@@ -21,16 +22,20 @@ BUFFERS_ONLY = "per_token_group_quant_8bit"
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
+    elif isinstance(value, torch.nn.Module):
+        yield from value.parameters()
     elif isinstance(value, tuple):
         for item in value:
             yield from tensors_in(item)
 
 
 def plain_call(workload: Workload, arguments: Arguments) -> Call:
+    if workload.operator in MODELS:
+        return MODELS[workload.operator].fp8_call(arguments)
     function = (
         fp8_mlp.fp8_mlp if workload.operator == MLP_OPERATOR else getattr(ops, workload.operator).default
     )
-    return functools.partial(function, *arguments)
+    return workload.bind(function, arguments)
 
 
 def out_call(workload: Workload, arguments: Arguments) -> tuple[Call, Tensors]:
@@ -43,8 +48,10 @@ def out_call(workload: Workload, arguments: Arguments) -> tuple[Call, Tensors]:
         else tuple(tensors_in(plain_call(workload, arguments)()))
     )
     overload = getattr(ops, workload.operator).out
-    names = [argument.name for argument in overload._schema.arguments if argument.kwarg_only]
-    return functools.partial(overload, *arguments, **dict(zip(names, buffers, strict=True))), buffers
+    names = [argument.name for argument in overload._schema.arguments if argument.is_out]
+    return functools.partial(
+        workload.bind(overload, arguments), **dict(zip(names, buffers, strict=True))
+    ), buffers
 
 
 def with_new_buffers(function: Callable[..., object], x: torch.Tensor, *others: Any) -> Tensors:

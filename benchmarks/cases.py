@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import workloads
+from benchmarks import models, workloads
+from benchmarks.blocks import BLOCKS
 from benchmarks.targets import NONE_SKIPPED, SKIPPED
 from benchmarks.views import SMALL_LAST_DIMENSIONS, VIEWS
 from benchmarks.workloads import TABLE, Arguments, Workload
+from examples import dit_block
 
 LARGE_ROWS = 16384
 CPU_SUITES = ("cpu", "cpu-views")
@@ -126,9 +128,13 @@ def all_cases() -> list[Case]:
             Case("table", workload, LARGE_ROWS, floor_target=0.95, peer_target=workload.lead)
             for workload in table
         ),
+        *(Case("table", workload, LARGE_ROWS, target_us=target) for workload, target in BLOCKS.items()),
         *(Case("table", workload, 2048, floor_target=0.90) for workload in table),
+        *(Case("table", workload, 2048, floor_target=0.88) for workload in BLOCKS),
         *(Case("mlp", workloads.MLP, rows) for rows in (16, 256, 8192)),
-        *(Case("decode", workload, rows) for rows in (128, 1, 16, 256) for workload in table),
+        *(Case("models", models.LAYER, rows, peer_target=1.0) for rows in (1, 16, 256, 8192)),
+        Case("models", models.DIT_BLOCK, dit_block.TOKENS, peer_target=1.0),
+        *(Case("decode", workload, rows) for rows in (128, 1, 16, 256) for workload in (*table, *BLOCKS)),
         *_format_cliffs(),
         *_shape_cliffs(),
         *_storage_cliffs(),
@@ -136,5 +142,6 @@ def all_cases() -> list[Case]:
         *(Case("views", view.workload, view.rows, target_us=view.target_us) for view in VIEWS),
         *(Case("growth", workload, rows) for workload in table for rows in (2048, 20480)),
         *(Case("cpu", workload, 2048, peer_target=workload.cpu_lead) for workload in table),
+        *(Case("cpu", workload, 2048, peer_target=1.0) for workload in BLOCKS),
         *(Case("cpu-views", view.workload, view.rows) for view in (*SMALL_LAST_DIMENSIONS, *VIEWS)),
     ]

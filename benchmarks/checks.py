@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.calls import Tensors
+from benchmarks.calls import Tensors, tensors_in
 from benchmarks.cases import Case
+from benchmarks.models import MODELS, bfloat16_call
 from benchmarks.workloads import MLP_OPERATOR, Arguments, Workload
 from examples import fp8_mlp
 from tests.oracle import layouts
@@ -18,23 +19,25 @@ from tests.support.asserts import assert_same_bytes, assert_same_results
 from tests.support.calls import call
 from tests.support.convert import as_bits, to_numpy, to_torch
 
+Check = Callable[[Tensors], None]
 
-def check(workload: Workload, arguments: Arguments, results: Tensors) -> None:
-    """Raises AssertionError if the results are wrong."""
+
+def checker(case: Case, arguments: Arguments) -> Check:
+    """Raises AssertionError for wrong results. Made before the call, which may work in place."""
+    workload = case.workload
     if workload.operator == MLP_OPERATOR:
-        _check_mlp(arguments, results)
-    elif workload.reads > 1:
-        _check_shared_scales(workload, arguments, results)
-    else:
-        sample = _Sample(call(workload.operator, *arguments))
-        sample.call.verify(tuple(map(sample.cut, results)))
-
-
-def checker(case: Case, arguments: Arguments) -> Callable[[Tensors], None]:
-    """Made before the call, which may work in place. A view is checked whole, and not by rows."""
-    if "views" not in case.suite:
-        return functools.partial(check, case.workload, arguments)
-    return call(case.workload.operator, *arguments).map_tensors(torch.clone).verify
+        return functools.partial(_check_mlp, arguments)
+    if workload.operator in MODELS:
+        return functools.partial(_check_model, MODELS[workload.operator].error_bound, arguments)
+    whole = workload.bind(functools.partial(call, workload.operator), arguments)()
+    if "views" in case.suite:
+        return whole.map_tensors(torch.clone).verify
+    if workload.reads > 1:
+        return functools.partial(_check_shared_scales, workload, arguments)
+    if workload.operator == "qk_norm_rope":
+        return _rotary_checker(whole)
+    sample = _Sample(whole)
+    return lambda results: sample.call.verify(tuple(map(sample.cut, results)))
 
 
 def _some_rows(rows: int) -> list[int]:
@@ -80,6 +83,18 @@ class _Sample:
         positions = layouts.swizzled_positions(128, groups)
         picked = torch.stack([as_bits(bands)[row // 128][positions[row % 128]] for row in self.rows])
         return to_torch(layouts.lay_out(to_numpy(picked.view(scale.dtype)), "swizzled"), scale.device)
+
+
+def _rotary_checker(whole: Any) -> Check:
+    rows = _some_rows(len(whole.arguments["q"]))
+    sample = whole.replace(**{name: whole.arguments[name][rows] for name in ("q", "k", "positions")})
+    return lambda results: sample.verify(tuple(result[rows] for result in results))
+
+
+def _check_model(bound: float, arguments: Arguments, results: Tensors) -> None:
+    for result, expected in zip(results, tensors_in(bfloat16_call(arguments)()), strict=True):
+        error = fp8_mlp.relative_error(result, expected.float())
+        assert error < bound, f"relative error {error:.3f} against bfloat16"
 
 
 def _check_shared_scales(workload: Workload, arguments: Arguments, results: Tensors) -> None:

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from examples.layers import rotate
+
 E4M3 = torch.float8_e4m3fn
 LARGEST = {E4M3: 448.0, torch.int8: 127.0}
 GROUP_SIZES = {"fp8": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
@@ -197,12 +199,67 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     return rms_norm(total, weight, eps), total
 
 
-def act_and_mul_quantize(x: Tensor, activation: str, *format: Any) -> tuple[Tensor, Tensor]:
-    return quantize_groups(act_and_mul(x, activation), *format)
+def layer_norm(x: Tensor, weight: None, eps: float, mod_scale: Tensor, mod_shift: Tensor) -> Tensor:
+    return (F.layer_norm(x.float(), x.shape[-1:], eps=eps) * (1 + mod_scale.float()) + mod_shift).to(x.dtype)
+
+
+def add_layer_norm(
+    x: Tensor, residual: Tensor, weight: None, eps: float, gate: Tensor, **modulation: Tensor
+) -> tuple[Tensor, Tensor]:
+    total = residual_gate_add(residual, x, gate)
+    return layer_norm(total, weight, eps, **modulation), total
+
+
+def qk_norm_rope(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    eps: float,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor,
+) -> tuple[Tensor, Tensor]:
+    # Not in place, which would cost Inductor a copy, since each result depends on other columns.
+    cos, sin = cos[positions].float(), sin[positions].float()
+    return rotate(rms_norm(q, q_weight, eps), cos, sin), rotate(rms_norm(k, k_weight, eps), cos, sin)
+
+
+def _quantized(
+    x: Tensor, format: tuple[Any, ...], static_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    if static_scale is None:
+        return quantize_groups(x, *format)
+    return quantize(x, static_scale, None, E4M3), static_scale.view(())
+
+
+def act_and_mul_quantize(
+    x: Tensor, activation: str, *format: Any, static_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    return _quantized(act_and_mul(x, activation), format, static_scale)
+
+
+def rms_norm_quantize(
+    x: Tensor, weight: Tensor, eps: float, *format: Any, static_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    return _quantized(rms_norm(x, weight, eps), format, static_scale)
 
 
 def add_rms_norm_quantize(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float, *format: Any
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, *format: Any, static_scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     normed, total = add_rms_norm(x, residual, weight, eps)
+    return *_quantized(normed, format, static_scale), total
+
+
+def layer_norm_quantize(
+    x: Tensor, weight: None, eps: float, *format: Any, **modulation: Tensor
+) -> tuple[Tensor, Tensor]:
+    return quantize_groups(layer_norm(x, weight, eps, **modulation), *format)
+
+
+def add_layer_norm_quantize(
+    x: Tensor, residual: Tensor, weight: None, eps: float, *format: Any, **options: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    normed, total = add_layer_norm(x, residual, weight, eps, **options)
     return *quantize_groups(normed, *format), total

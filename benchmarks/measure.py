@@ -11,14 +11,25 @@ import torch
 from benchmarks import calls, checks
 from benchmarks.cases import Case
 from benchmarks.floor import Floor
-from benchmarks.results import EARLY, FLOOR, OURS, OUT_FORM, RELU, Record, describe_error
+from benchmarks.models import Products, bfloat16_call
+from benchmarks.results import (
+    BFLOAT16_PRODUCTS,
+    EARLY,
+    FLOOR,
+    FP8_PRODUCTS,
+    OURS,
+    OUT_FORM,
+    RELU,
+    Record,
+    describe_error,
+)
 from benchmarks.timing import Call, Timer, make_timer, wall_seconds
 from benchmarks.workloads import Arguments
 from quantops import _info
 
 HOST_ROUNDS, HOST_CALLS = 3, 1000
 SUITES_WITH_FLOOR = ("table", "decode", "cliffs", "views")
-SUITES_TIMED_BOTH_WAYS = ("decode", "mlp")
+SUITES_TIMED_BOTH_WAYS = ("decode", "mlp", "models")
 
 
 def time_rotating(timer: Timer, case: Case, first: Arguments, bind: Callable[[Arguments], Call]) -> float:
@@ -76,11 +87,20 @@ class Bench:
             record.us[who] = time_rotating(
                 self.timer, case, arguments, functools.partial(calls.timed_call, workload)
             )
+        if case.suite == "models":
+            record.us.update(self._product_times(case, arguments))
         if self.device == "cuda" and case.suite == "growth":
             record.extra_bytes = _scratch_bytes(calls.plain_call(workload, arguments))
         if self.device == "cuda" and case.suite in SUITES_WITH_FLOOR:
             sizes = calls.read_bytes(workload, arguments), calls.live_bytes(workload, results)
             record.us[FLOOR] = self.floor.time(self.timer, case.rows, *sizes, workload.reads)
+
+    def _product_times(self, case: Case, arguments: Arguments) -> dict[str, float]:
+        def time(bind: Callable[[Arguments], Call]) -> float:
+            return time_rotating(self.timer, case, arguments, lambda given: Products(bind(given)))
+
+        fp8_call = functools.partial(calls.plain_call, case.workload)
+        return {FP8_PRODUCTS: time(fp8_call), BFLOAT16_PRODUCTS: time(bfloat16_call)}
 
     def _host_times(self, case: Case, arguments: Arguments) -> dict[str, float]:
         small = torch.randn(case.rows, case.workload.width, dtype=case.dtype, device=self.device)

@@ -8,7 +8,19 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from benchmarks import chart, counters, targets
-from benchmarks.results import DIRECTORY, EARLY, FLOOR, OURS, OUT_FORM, RELU, TIE, Record, Results
+from benchmarks.results import (
+    BFLOAT16_PRODUCTS,
+    DIRECTORY,
+    EARLY,
+    FLOOR,
+    FP8_PRODUCTS,
+    OURS,
+    OUT_FORM,
+    RELU,
+    TIE,
+    Record,
+    Results,
+)
 from benchmarks.summary import figure
 
 CHART = "performance.svg"
@@ -77,9 +89,14 @@ def _standing(gpu: Results, cpu: Results) -> str:
     groups = [(f"{rows} rows", _at(gpu, "table", rows)) for rows in (16384, 2048)]
     groups += [(f"{rows} row{'s' * (rows > 1)}", _at(gpu, "decode", rows)) for rows in (256, 128, 16, 1)]
     table = []
-    for title, records in (*groups, ("MLP block", gpu.suite("mlp")), ("CPU", cpu.suite("cpu"))):
+    groups += [
+        ("MLP block", gpu.suite("mlp")),
+        ("Layer and DiT block", gpu.suite("models")),
+        ("CPU", cpu.suite("cpu")),
+    ]
+    for title, records in groups:
         leads = [(record, lead) for record in records if (lead := record.ratio(record.best_peer))]
-        names = {r.key: f"{r.rows} tokens" if r.suite == "mlp" else r.name for r in records}
+        names = {r.key: {"mlp": f"{r.rows} tokens", "models": r.label}.get(r.suite, r.name) for r in records}
         behind = [f"{names[r.key]} ({r.best_peer}, {1 / lead:.2f}x)" for r, lead in leads if lead < TIE]
         tied = [names[r.key] for r, lead in leads if TIE <= lead <= 1 / TIE]
         ahead = f"{len(leads) - len(behind) - len(tied)} of {len(leads)}"
@@ -149,6 +166,22 @@ def _mlp(gpu: Results) -> str:
     columns = (OURS, EARLY, "torch.compile", "bfloat16")
     rows = [(r.rows, *(_time(r, who) for who in columns)) for r in gpu.suite("mlp")]
     return _table(("Tokens", "FP8, quantops", "With early launch", "FP8, `torch.compile`", "bfloat16"), rows)
+
+
+def _models(gpu: Results) -> str:
+    columns = (OURS, EARLY, "torch.compile", "bfloat16")
+    rows = [(r.name, r.rows, *(_time(r, who) for who in columns)) for r in gpu.suite("models")]
+    header = ("Example", "Tokens", "FP8, quantops", "With early launch", "FP8, `torch.compile`", "bfloat16")
+    return _table(header, rows)
+
+
+def _outside_products(gpu: Results) -> str:
+    def outside(record: Record, who: str, products: str) -> str:
+        return figure(record.us[who] - record.us[products] if {who, products} <= record.us.keys() else None)
+
+    columns = ((OURS, FP8_PRODUCTS), ("torch.compile", FP8_PRODUCTS), ("bfloat16", BFLOAT16_PRODUCTS))
+    rows = [(r.name, r.rows, *(outside(r, *column) for column in columns)) for r in gpu.suite("models")]
+    return _table(("Example", "Tokens", "FP8, quantops", "FP8, `torch.compile`", "bfloat16"), rows)
 
 
 def _host(gpu: Results) -> str:
@@ -240,6 +273,8 @@ def write_report(results: Path, repository: Path) -> None:
         "cliffs": _cliffs(gpu),
         "views": _views(gpu, cpu),
         "mlp": _mlp(gpu),
+        "models": _models(gpu),
+        "outside-products": _outside_products(gpu),
         "host": _host(gpu),
         "first-call": _first_call(gpu),
         "growth": _growth(gpu),

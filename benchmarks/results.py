@@ -16,6 +16,8 @@ TIE = 0.98
 # Keys of `Record.us` that are not peers.
 OURS, EARLY, OUT_FORM = "quantops", "quantops, early launch", "quantops .out"
 FLOOR, RELU = "floor", "torch.relu"
+FP8_PRODUCTS, BFLOAT16_PRODUCTS = "FP8 products and attention", "bfloat16 products and attention"
+NOT_PEERS = (OURS, EARLY, OUT_FORM, FLOOR, RELU, FP8_PRODUCTS, BFLOAT16_PRODUCTS)
 
 
 def describe_error(error: BaseException) -> str:
@@ -54,7 +56,7 @@ class Record:
 
     @property
     def peers(self) -> dict[str, float]:
-        return {who: time for who, time in self.us.items() if who not in (OURS, EARLY, OUT_FORM, FLOOR, RELU)}
+        return {who: time for who, time in self.us.items() if who not in NOT_PEERS}
 
     @property
     def best_peer(self) -> str | None:

@@ -52,7 +52,7 @@ def _problems(results: Results) -> Iterator[str]:
 
 
 def _small_suites(results: Results) -> Iterator[str]:
-    for record in results.suite("mlp"):
+    for record in (*results.suite("mlp"), *results.suite("models")):
         yield f"{record.label}: " + ", ".join(f"{who} {figure(time)}" for who, time in record.us.items())
     if host := results.suite("host"):
         yield "host us, .out/allocating/torch.relu: " + "; ".join(

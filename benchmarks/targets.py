@@ -94,7 +94,9 @@ class Target:
 
 TARGETS = (
     Target(
-        "table", "0.95 of the floor at 16384 rows and 0.90 at 2048, and each case's ratio to the best peer"
+        "table",
+        "0.95 of the floor at 16384 rows and 0.90 at 2048, and each case's ratio to the best peer. "
+        "For the steps of whole blocks, a time at 16384 rows and 0.88 of the floor at 2048",
     ),
     Target(
         "decode",
@@ -113,6 +115,7 @@ TARGETS = (
     ),
     Target("views", "Views and odd shapes: a time for each"),
     Target("cpu-views", "CPU: a small last dimension costs at most twice the flattened call"),
+    Target("models", "The decoder layer and the DiT block: ahead of bfloat16 and of `torch.compile`"),
 )
 
 

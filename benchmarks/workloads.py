@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,10 +46,21 @@ class Workload:
     live: float | None = None
     # So is one that names its buffers, given its arguments.
     buffers: Callable[[Arguments], tuple[torch.Tensor, ...]] | None = None
+    # The names of the last arguments, where the operator takes them only by keyword.
+    keywords: tuple[str, ...] = ()
 
     @property
     def writes_to_buffers(self) -> bool:
         return self.live is not None or self.buffers is not None
+
+    def split(self, arguments: Arguments) -> tuple[Arguments, dict[str, Any]]:
+        count = len(arguments) - len(self.keywords)
+        return arguments[:count], dict(zip(self.keywords, arguments[count:], strict=True))
+
+    def bind(self, function: Callable[..., Any], arguments: Arguments) -> functools.partial[Any]:
+        """A call of a function that has the operator's signature."""
+        positional, named = self.split(arguments)
+        return functools.partial(function, *positional, **named)
 
 
 def _scalar(x: torch.Tensor, value: float) -> torch.Tensor:
@@ -76,8 +88,8 @@ def quantized(producer: Workload, name: str, form: Format, **fields: Any) -> Wor
     """The fused form of an activation or a norm."""
 
     def arguments(new: New) -> Arguments:
-        given = producer.arguments(new)
-        return (*given, *_format(given[0], form))
+        given, named = producer.split(producer.arguments(new))
+        return (*given, *_format(given[0], form), *named.values())
 
     fused = replace(producer, name=name, operator=f"{producer.operator}_quantize", arguments=arguments)
     return replace(fused, **{"lead": 1.0, "cpu_lead": 1.0, **fields})

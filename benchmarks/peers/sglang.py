@@ -88,6 +88,71 @@ def _add_rms_norm_group_fp8(x: Tensor, *others: Any) -> Quantized:
     return _group_fp8(_add_rms_norm(x, *others), *_fp8_buffers(x, x.shape[1], x.shape[1] // 128))
 
 
+def _rms_norm_static_fp8(x: Tensor, weight: Tensor, eps: float, *others: Any) -> Tensor:
+    q = torch.empty_like(x, dtype=E4M3)
+    kernel_module("ops.layernorm.norm").rmsnorm_quant(x, weight, others[-1], q, eps)
+    return q
+
+
+def _add_rms_norm_static_fp8(x: Tensor, residual: Tensor, weight: Tensor, eps: float, *others: Any) -> Tensor:
+    q = torch.empty_like(x, dtype=E4M3)
+    kernel_module("ops.layernorm.norm").fused_add_rmsnorm_quant(x, residual, weight, others[-1], q, eps)
+    return q
+
+
+@functools.cache
+def _row_count(rows: int, device: torch.device) -> Tensor:
+    return torch.tensor([rows], dtype=torch.int32, device=device)
+
+
+def _silu_mul_static_fp8(x: Tensor, *others: Any) -> Tensor:
+    rows, width = len(x), x.shape[1] // 2
+    q = x.new_empty((rows, width), dtype=E4M3)
+    kernel = kernel_module("ops.moe.ep_moe_kernels").silu_mul_static_tensorwise_quant_for_cutlass_moe
+    kernel(x, q, others[-1], _row_count(rows, x.device), rows, width)
+    return q
+
+
+def _modulated_norm(x: Tensor, weight: None, eps: float, *others: Any) -> Tensor:
+    scale, shift = (modulation[:, 0] for modulation in others[-2:])
+    kernel = kernel_module("kda_kernels.layernorm_modulate_triton").fused_layernorm_modulate_raw
+    return kernel(x, scale, shift, eps).flatten(0, 1)
+
+
+def _gated_modulated_norm(
+    x: Tensor, residual: Tensor, weight: None, eps: float, *others: Any
+) -> tuple[Tensor, Tensor]:
+    # The kernel takes one image, so the batch goes in as one, with the first image's modulation.
+    x, residual = (tensor.view(1, -1, x.shape[-1]) for tensor in (x, residual))
+    scale, shift, gate = (modulation[:1] for modulation in others[-3:])
+    module = kernel_module("ops.diffusion.norm.scale_residual_norm_scale_shift_triton")
+    output, total = module.fused_scale_residual_norm_scale_shift_triton(
+        residual=residual, x=x, gate=gate, shift=shift, scale=scale, weight=None, bias=None, eps=eps
+    )
+    return output[0], total
+
+
+def _gated_modulated_norm_fp8(*arguments: Any) -> tuple[Tensor, ...]:
+    output, total = _gated_modulated_norm(*arguments)
+    return *_per_token_fp8(output), total
+
+
+def _qk_norm_rope(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    eps: float,
+    cos: Tensor,
+    _: Tensor,
+    positions: Tensor,
+) -> None:
+    # The table whose halves are the cosines and the sines.
+    table = cos.as_strided((len(cos), q.shape[-1]), (q.shape[-1], 1))
+    kernel = kernel_module("ops.diffusion.rope.qknorm_rope_jit").fused_inplace_qknorm_rope
+    kernel(q, k, q_weight, k_weight, table, positions, is_neox=True, eps=eps)
+
+
 _ACTIVATIONS = {
     name: _entry("ops.activation.activation", name)
     for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "relu2")
@@ -110,6 +175,14 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "SiLU-mul + per-token FP8": lambda *arguments: _per_token_fp8(_ACTIVATIONS["silu_and_mul"](*arguments)),
     "add-norm + group FP8": _add_rms_norm_group_fp8,
     "add-norm + per-token FP8": lambda *arguments: _per_token_fp8(_add_rms_norm(*arguments)),
+    "norm + static FP8": _rms_norm_static_fp8,
+    "add-norm + static FP8": _add_rms_norm_static_fp8,
+    "SiLU-mul + static FP8": _silu_mul_static_fp8,
+    "layer norm + modulate": _modulated_norm,
+    "layer norm + modulate + per-token FP8": lambda *arguments: _per_token_fp8(_modulated_norm(*arguments)),
+    "gate + add + layer norm + modulate": _gated_modulated_norm,
+    "gate + add + layer norm + modulate + per-token FP8": _gated_modulated_norm_fp8,
+    "QK norm + RoPE": _qk_norm_rope,
 }
 
 

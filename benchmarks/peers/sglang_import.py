@@ -27,7 +27,9 @@ BARE_PACKAGES = (
     ".kernels.ops.activation",
     ".kernels.ops.diffusion",
     ".kernels.ops.diffusion.common",
+    ".kernels.ops.diffusion.norm",
     ".kernels.ops.layernorm",
+    ".kernels.ops.moe",
     ".kernels.ops.quantization",
 )
 
@@ -40,6 +42,10 @@ def kernel_module(name: str) -> Any:
 
 def _undecorated(function: Callable[..., Any] | None = None, **_: Any) -> Any:
     return function if callable(function) else (lambda wrapped: wrapped)
+
+
+def _unused(*_: Any) -> None:
+    raise NotImplementedError("this part of SGLang's server is imported, but no timed kernel should call it")
 
 
 def _define(name: str, **attributes: Any) -> None:
@@ -58,6 +64,17 @@ def _stand_in_for_server() -> None:
     _define(
         ".srt.utils", is_cuda=lambda: True, is_cpu=lambda: False, is_hip=lambda: False, is_xpu=lambda: False
     )
+    _define(
+        ".srt.utils", is_musa=lambda: False, is_sail=lambda: False, ceil_div=_unused, get_device_sm=_unused
+    )
     _define(".srt.utils.device", is_cuda=lambda: True, get_cuda_version=lambda: cuda_version)
     _define(".srt.utils.custom_op", register_custom_op=_undecorated)
     _define(".kernels.kernel_api_logging", debug_kernel_api=_undecorated)
+    _define(".kernels.ops.diffusion.common.platform", is_cuda=lambda: True)
+    _define(
+        ".kernels.ops.quantization.fp8_kernel",
+        fp8_dtype=torch.float8_e4m3fn,
+        fp8_min=-448.0,
+        fp8_max=448.0,
+        sglang_per_token_group_quant_fp8=_unused,
+    )

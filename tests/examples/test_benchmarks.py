@@ -12,11 +12,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import calls, checks, counters, formulas, targets, views, workloads
+from benchmarks import calls, checks, counters, formulas, models, targets, views, workloads
+from benchmarks.blocks import BLOCKS
 from benchmarks.cases import Case, all_cases
+from benchmarks.peers import inductor
 from benchmarks.report import CHART, write_report
-from benchmarks.results import FLOOR, OURS, Record, Results
+from benchmarks.results import FLOOR, FP8_PRODUCTS, OURS, Record, Results
 from benchmarks.summary import MAX_CHARACTERS, summarize
+from tests.support.asserts import relative_error
 from tests.support.convert import as_bits
 
 REPOSITORY = Path(__file__).parents[2]
@@ -31,13 +34,13 @@ def small(case):
 def run(case, device):
     torch.manual_seed(0)
     arguments = case.arguments(device)
-    return arguments, calls.results_of(case.workload, arguments)
+    return checks.checker(case, arguments), calls.results_of(case.workload, arguments)
 
 
 CHECKED = [
     small(case)
     for case in all_cases()
-    if case.suite in ("cliffs", "cpu") or (case.suite, case.rows) in (("decode", 1), ("mlp", 16))
+    if case.suite in ("cliffs", "cpu", "models") or (case.suite, case.rows) in (("decode", 1), ("mlp", 16))
 ]
 
 
@@ -48,11 +51,11 @@ def test_cases_have_distinct_names():
 
 @pytest.mark.parametrize("case", CHECKED, ids=lambda case: f"{case.name}, {case.rows} rows")
 def test_check_passes_right_results_and_fails_wrong_ones(case, device):
-    arguments, results = run(case, device)
-    checks.check(case.workload, arguments, results)
+    check, results = run(case, device)
+    check(results)
     as_bits(results[0]).bitwise_not_()
     with pytest.raises(AssertionError):
-        checks.check(case.workload, arguments, results)
+        check(results)
 
 
 @pytest.mark.parametrize(
@@ -61,8 +64,7 @@ def test_check_passes_right_results_and_fails_wrong_ones(case, device):
 def test_views_are_checked_whole(view, device):
     # One image, or a few tokens.
     case = Case("views", view.workload, {256: 3136, 3136: 256}.get(view.workload.width, 36))
-    arguments = case.arguments(device)
-    check, results = checks.checker(case, arguments), calls.results_of(case.workload, arguments)
+    check, results = run(case, device)
     check(results)
     as_bits(results[0]).bitwise_not_()
     with pytest.raises(AssertionError):
@@ -70,17 +72,55 @@ def test_views_are_checked_whole(view, device):
 
 
 @pytest.mark.parametrize("rows", [1, 256])
-@pytest.mark.parametrize("name", workloads.TABLE)
-def test_plain_formula_does_the_operators_work(name, rows):
-    workload = replace(workloads.TABLE[name], width=512)
-    arguments, results = run(Case("table", workload, rows), "cpu")
-    plain = calls.tensors_in(getattr(formulas, workload.operator)(*arguments))
-    for ours, theirs in zip(results, plain, strict=True):
+@pytest.mark.parametrize("workload", [*workloads.TABLE.values(), *BLOCKS], ids=lambda workload: workload.name)
+def test_plain_formula_does_the_operators_work(workload, rows):
+    torch.manual_seed(0)
+    arguments = Case("table", replace(workload, width=512), rows).arguments("cpu")
+    plain = calls.tensors_in(workload.bind(getattr(formulas, workload.operator), arguments)())
+    for ours, theirs in zip(calls.results_of(workload, arguments), plain, strict=True):
         assert (theirs.shape, theirs.nbytes) == (ours.shape, ours.nbytes)
         if ours.element_size() == 1:
             assert (as_bits(ours) == as_bits(theirs)).float().mean() > 0.99
         else:
-            torch.testing.assert_close(theirs, ours, rtol=1e-2, atol=1e-5)
+            # A rotation's terms can cancel, which magnifies a last-bit difference in the norm.
+            atol = 2e-2 if workload.operator == "qk_norm_rope" else 1e-5
+            torch.testing.assert_close(theirs, ours, rtol=1e-2, atol=atol)
+
+
+@pytest.mark.parametrize(
+    ("name", "read", "written"),
+    [
+        ("norm + static FP8", 2 * (8 * 7168 + 7168) + 4, 8 * 7168 + 4),
+        ("gate + add + layer norm + modulate", 2 * (2 * 8 + 3 * 2) * 3072, 2 * 2 * 8 * 3072),
+        # Neither the values nor a second copy of the table count.
+        ("QK norm + RoPE", 2 * (8 * 48 + 8 + 2) * 128 + 8 * 8, 2 * 8 * 48 * 128),
+    ],
+)
+def test_floor_moves_each_byte_once(name, read, written):
+    (workload,) = (workload for workload in BLOCKS if workload.name == name)
+    arguments = Case("table", workload, 8).arguments("cpu")
+    assert calls.read_bytes(workload, arguments) == read
+    assert calls.live_bytes(workload, calls.results_of(workload, arguments)) == written
+
+
+each_model = pytest.mark.parametrize("workload", [models.LAYER, models.DIT_BLOCK], ids=lambda w: w.name)
+
+
+@each_model
+def test_products_are_all_that_is_repeated(workload, device):
+    arguments = small(Case("models", workload, 16)).arguments(device)
+    for call in (calls.plain_call(workload, arguments), models.bfloat16_call(arguments)):
+        # Four products and the attention.
+        assert len(models.Products(call).calls) == 5
+
+
+@pytest.mark.hopper
+@each_model
+def test_twin_for_torch_compile_has_the_examples_recipe(workload):
+    *inputs, plain = arguments = small(Case("models", workload, 16)).arguments("cuda")
+    twin = calls.tensors_in(inductor.fp8_twin(workload.operator, plain)(*inputs))
+    for ours, theirs in zip(calls.results_of(workload, arguments), twin, strict=True):
+        assert relative_error(theirs, ours) < models.MODELS[workload.operator].error_bound
 
 
 def made_up_results(ours, floor, peer):
@@ -90,6 +130,7 @@ def made_up_results(ours, floor, peer):
             case.suite, case.name, case.rows, case.workload.width, case.floor_target, case.peer_target
         )
         record.us = {OURS: ours, FLOOR: floor} | ({"torch.compile": peer} if peer else {})
+        record.us |= {FP8_PRODUCTS: 30} if case.suite == "models" else {}
         if case.suite != "host":
             results.add(record)
     return results
@@ -138,6 +179,7 @@ def test_report_fills_every_marked_section(tmp_path):
         made_up_results(100, 80, 50).save(tmp_path / name)
     write_report(tmp_path, tmp_path)
     assert "NVFP4 (torch.compile, 2.00x)" in page.read_text()
+    assert "| DiT block | 4608 | 70.0 | 20.0 | - |" in page.read_text()
     assert "-->\n<!-- /" not in page.read_text()
     assert (tmp_path / "docs" / CHART).exists()
     readme = (tmp_path / "README.md").read_text()
