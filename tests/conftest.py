@@ -16,7 +16,7 @@ MARKERS = {
     "hopper": "needs a compute capability 9 GPU, for torch's FP8 matrix products; deselected without one",
     "nvcc": "compiles CUDA source; deselected when nvcc is not on the path",
     "sm_90_code": "reads the library's sm_90 machine code; deselected for a build without any",
-    "interop": "compares with torchao and compressed-tensors on a downloaded model's weights",
+    "interop": "compares with the libraries in tools/requirements/interop.txt; some tests download a model",
     "huge": "more than 2^32 elements and up to 30 GB of GPU memory; runs only with -m huge, in one process",
     "sanitize": "small calls that reach every kernel, for compute-sanitizer and ASan",
 }
