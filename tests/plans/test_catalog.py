@@ -40,15 +40,21 @@ def reductions(x, dims):
 
 def calls_along_rows(new, rows, width):
     x, weight, gates = new(2, rows, width), new(width), new(2, rows, 2 * width)
+    static_scale = new(1, dtype=torch.float32).abs()
     producers = [
-        ("rms_norm", x, weight, 1e-6),
-        ("add_rms_norm", x, new(2, rows, width), weight, 1e-6),
+        *((norm, x, weight, 1e-6) for norm in ("rms_norm", "layer_norm")),
+        *((norm, x, new(2, rows, width), weight, 1e-6) for norm in ("add_rms_norm", "add_layer_norm")),
+        ("add_rms_norm", x, new(2, rows, width, dtype=torch.float32), weight, 1e-6),
         *(("act", x, function) for function in ACTIVATIONS),
         *(("act_and_mul", gates, function) for function in GATED_ACTIVATIONS),
     ]
     for operator, *arguments in producers:
         yield call(operator, *arguments)
         yield from (call(f"{operator}_quantize", *arguments, *options) for options in format_options())
+        for format in ("fp8", "int8"):
+            yield call(f"{operator}_quantize", *arguments, format, static_scale=static_scale)
+    yield call("rms_norm", x, None, 1e-6)
+    yield call("act_and_mul", x, "swiglu_oai", up=x)
     yield from (call("quantize_groups", x, *options) for options in format_options())
     yield from reductions(x, [-1])
     yield call("calculate_nvfp4_global_scale", x)
@@ -70,6 +76,11 @@ def other_calls(new, dtype):
         yield call(
             "fp4_quantize", new(2, 9, 256, dtype=E4M3), new(1, dtype=torch.float32).abs(), size, size == 32
         )
+    for table in (dtype, torch.float32):
+        angles = new(2, 128, dtype=table), new(2, 128, dtype=table)
+        yield call("rope", x, x, *angles)
+        for offset in (0.0, 1.0):
+            yield call("qk_norm_rope", x, x, new(256), new(256), 1e-6, *angles, weight_offset=offset)
     yield call("quantize_tiles", x)
     yield call("dynamic_quantize_mxfp4", x, 32)
     for shape, dims in (((600, 64), [0]), ((40000, 3), [0])):

@@ -15,9 +15,9 @@ BUDGET = 1300
 # The bytes of stack that some full-row kernels are allowed. Their threads hold 32 values in 64 registers.
 KNOWN_SPILLS = {
     r".*Gated<": 16,
-    r".*Norm<.*Nvfp4Format": 16,
-    r"false, false, Dense, Norm<\w+, DenseRows, true>.*(Fp8|Int8|Mxfp4)Format.* (32|128)> ?>$": 16,
-    r"false, true, Dense, Norm<\w+, DenseRows, true>": 32,
+    r".*RmsNorm<.*(Nvfp4Format|Static)": 16,
+    r"false, false, Dense, RmsNorm<\w+, DenseRows, true.*(Fp8|Int8|Mxfp4)Format.* (32|128)> ?>$": 16,
+    r"false, true, Dense, RmsNorm<\w+, DenseRows, true": 32,
 }
 
 
@@ -62,7 +62,7 @@ def new_spills(resources):
             default=0,
         )
 
-    is_general = re.compile(r"\b(Unaligned|AnyRows)\b|List<\w+,").search
+    is_general = re.compile(r"\b(Unaligned|AnyRows|GeneralNorm)\b|List<\w+,").search
     return {
         name: size for name, (_, size) in resources.items() if not is_general(name) and size > allowed(name)
     }

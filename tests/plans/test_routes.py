@@ -1,5 +1,6 @@
 """Which kernels a call gets, and what is copied on the way."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -33,6 +34,10 @@ def heads(count):
 def norm(values, *format):
     weight = x(values.shape[-1], dtype=values.dtype)
     return call("rms_norm_quantize" if format else "rms_norm", values, weight, 1e-6, *format)
+
+
+def modulation(batch, width):
+    return dict(zip(("mod_scale", "mod_shift", "gate"), x(batch, 3, width).chunk(3, 1), strict=True))
 
 
 ROUTES = {
@@ -100,7 +105,25 @@ ROUTES = {
     ),
     "norm of image tokens": (
         lambda: norm(x(2, 72, 3072)[:, 8:], "fp8", -1),
-        ["spread rows, strided bfloat16: norm -> fp8 segments"],
+        ["spread rows, strided bfloat16: norm (any) -> fp8 segments"],
+    ),
+    "norm with a static scale": (
+        lambda: norm(x(4, 4096), "fp8").replace(static_scale=x(1, dtype=torch.float32)),
+        ["spread rows, dense bfloat16: norm -> E4M3 static"],
+    ),
+    "modulated layer norm": (
+        lambda: call(
+            "add_layer_norm_quantize", *x(2, 2, 64, 3072), None, 1e-6, "fp8", -1, **modulation(2, 3072)
+        ),
+        ["spread rows, strided bfloat16: add and norm (any) -> fp8 segments"],
+    ),
+    "QK norm and rope": (
+        lambda: call("qk_norm_rope", heads(32), heads(8), x(128), x(128), 1e-6, *x(2, 64, 64)),
+        ["heads, strided bfloat16: norm -> rope by bfloat16 -> store"],
+    ),
+    "rope of three pairs": (
+        lambda: call("rope", heads(32), heads(8), *x(2, 64, 3)),
+        ["pairs, any bfloat16: load -> rope -> store"],
     ),
     "heads of a slice, merged": (
         lambda: call(SYMMETRIC, heads(8), [-1]),
@@ -176,6 +199,21 @@ def test_rows_with_two_strides_are_never_copied(sample):
     strided = dense.replace(**{k: place(v, "batch_gaps") for k, v in dense.inputs.items() if v.dim() > 2})
     buffers = [buffer.tensor for buffer in dense.buffers("batch_gaps")]
     assert [line for line in plan_of(strided, buffers) if line.startswith("copy")] == []
+
+
+@pytest.mark.parametrize("width", [1152, 1536, 3072, 4096, 5120, 7168])
+@pytest.mark.parametrize("residual_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_norm_with_every_option_is_one_launch_into_every_format(width, residual_dtype):
+    arguments = (x(2, 8, width), x(2, 8, width, dtype=residual_dtype), x(width), 1e-6)
+    options = modulation(2, width) | {"bias": x(width), "weight_offset": 1.0}
+    sinks = [{"format": format} for format in _info.formats()]
+    for format in ("fp8", "int8"):
+        sinks += [
+            {"format": format, "group_size": -1},
+            {"format": format, "static_scale": x(1, dtype=torch.float32)},
+        ]
+    for operator, sink in itertools.product(("add_rms_norm_quantize", "add_layer_norm_quantize"), sinks):
+        assert len(plan_of(call(operator, *arguments, **options, **sink))) == 1, (operator, sink)
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
