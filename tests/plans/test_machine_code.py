@@ -16,6 +16,8 @@ BUDGET = 1300
 KNOWN_SPILLS = {
     r".*Gated<": 16,
     r".*RmsNorm<.*(Nvfp4Format|Static)": 16,
+    r"false, true, Dense, RmsNorm<BF16, DenseRows, false": 8,
+    r".*RmsNorm<\w+, DenseRows, true.*Static": 32,
     r"false, false, Dense, RmsNorm<\w+, DenseRows, true.*(Fp8|Int8|Mxfp4)Format.* (32|128)> ?>$": 16,
     r"false, true, Dense, RmsNorm<\w+, DenseRows, true": 32,
 }

@@ -16,7 +16,7 @@ bool should_spread(Kernel spread, int64_t segments, int64_t size) {
   const int64_t threads = size / (spread.chunk() * spread.chunks_per_thread());
   if (threads <= kWarpSize) return true;
   const bool is_light =
-      traits.inputs == 1 && (spread.sink.kind == SinkKind::kSegments || !spread.has_groups());
+      traits.inputs == 1 && (spread.sink.kind == SinkKind::kSegments || spread.sink.kind == SinkKind::kStore);
   if (threads > (is_light ? tuning::kWidestSpreadLightRow : tuning::kWidestSpreadRow)) return false;
   // With statistics and two inputs, a thread that holds all it can has too few registers left.
   return (traits.has_row_statistics && traits.inputs == 2) || segments * threads <= tuning::kSpreadRowThreads;
