@@ -92,3 +92,13 @@ def test_a_new_spill_would_be_seen(resources):
 @pytest.mark.sm_90_code
 def test_group_fp8_has_the_occupancy_that_its_block_size_was_chosen_for(resources):
     assert 32 < resources[group_fp8(resources)][0] <= 48
+
+
+@pytest.mark.sm_90_code
+def test_gated_activations_keep_to_six_blocks_on_a_multiprocessor(resources):
+    is_stored = re.compile(
+        r"chunk_kernel<.*<Dense>, Gated<BF16, DenseRows, List<(Silu|GeluTanh)> >, Store"
+    ).match
+    assert [32 < registers <= 40 for name, (registers, _) in resources.items() if is_stored(name)] == [
+        True
+    ] * 2

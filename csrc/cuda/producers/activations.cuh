@@ -36,7 +36,7 @@ template <class T, class Rows, class Functions>
 struct Gated {
   using Value = T;
   Rows x;
-  int64_t up_offset;
+  int64_t cols_to_up;
   float limit;
   bool has_limit;
   Activation function;
@@ -44,7 +44,7 @@ struct Gated {
   explicit Gated(const Job& job) : Gated(std::get<producers::Gated>(job.producer)) {}
   explicit Gated(const producers::Gated& given)
       : x(given.x),
-        up_offset(given.up_offset),
+        cols_to_up(given.up_offset / (T::kBits / 8)),
         limit(given.limit.value_or(0)),
         has_limit(given.limit),
         function(given.function) {}
@@ -62,7 +62,7 @@ struct Gated {
     auto first = place, second = place;
     if (is_interleaved()) first.count = min(2 * place.count, N), second.count = 2 * place.count - first.count;
     return {Chunk<T, N>::load(address, first),
-            Chunk<T, N>::load(address + (is_interleaved() ? byte_offset<T>(N) : up_offset), second)};
+            Chunk<T, N>::load(address + byte_offset<T>(is_interleaved() ? N : cols_to_up), second)};
   }
 
   template <int N>
