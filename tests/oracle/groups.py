@@ -73,7 +73,7 @@ def quantize_groups(
         global_scale = per_row_global_scale(global_scale, x.shape[:-1])
         stored = scales.encode_nvfp4_scale(amax, global_scale)
         scale = scales.decode_nvfp4_scale(stored, global_scale)
-    elif format in ("mxfp8", "mxfp4"):
+    elif format.startswith("mx"):
         scale = scales.power_of_two_scale(amax, rule, element.qmax, element.mantissa_bits)
         stored = scales.encode_e8m0(scale)
     else:
