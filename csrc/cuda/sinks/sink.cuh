@@ -18,7 +18,7 @@ struct Group {
 };
 
 // A sink is made on the host from its job, and works in three steps:
-//   locate(place, group)                         works out addresses, reading nothing, and returns the chunk's
+//   locate(place, group)                         works out addresses with no read, and returns the chunk's
 //   global_scale(row)                            only loads a scale that the whole row shares
 //   consume(chunk, place, group, global_scale)   writes; with `kHasGroups`, the whole warp calls it
 // `pin(row)` pins its operands to a row. Under a mask, `skip<N>(place, group, mask)` takes the place of the
