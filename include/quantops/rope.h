@@ -12,7 +12,7 @@ struct Rope {
   Broadcast positions;  // one for each token
   int64_t table_rows = 0;
   int64_t pairs = 0;
-  Divider64 by_heads;
+  int64_t heads = 0;  // rows for each token
   bool is_interleaved = false;
 
   // The row of `cos` and `sin` for a token, whose position is at `address`. It is -1 outside the tables.

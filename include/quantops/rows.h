@@ -18,6 +18,11 @@ struct Batches {
   }
 };
 
+// Stands for a row and the others of its batch, which one stride reaches.
+struct BatchOf {
+  int64_t row;
+};
+
 // Rows that up to `Strides` strides describe, at any alignment. The batches in use come first.
 template <int Strides>
 struct StridedRows {
@@ -36,6 +41,7 @@ struct StridedRows {
 
   // Works out where a row starts, once. Afterwards only this row may be addressed.
   QUANTOPS_INLINE void pin(int64_t row) { data = at(row), stride = 0, batches[0].gap = 0; }
+  QUANTOPS_INLINE void pin(BatchOf batch) { data = with_gaps(data, batch.row), batches[0].gap = 0; }
 
  private:
   QUANTOPS_INLINE char* with_gaps(char* address, int64_t row) const {
@@ -79,8 +85,9 @@ struct GlobalScale {
   const char* data = nullptr;
   int64_t stride = 0;
 
+  QUANTOPS_INLINE const char* address(int64_t row) const { return data + row * stride; }
   QUANTOPS_INLINE float at(int64_t row) const {
-    return data ? *reinterpret_cast<const float*>(data + row * stride) : 1.0f;
+    return data ? *reinterpret_cast<const float*>(address(row)) : 1.0f;
   }
 };
 

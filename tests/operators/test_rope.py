@@ -53,9 +53,11 @@ def test_every_head_size_in_full_and_in_part(device, dtype, operator, interleave
 
 @each_operator
 @each_pairing
-def test_many_tokens(device, operator, interleaved):
-    qkv = data.noise((1031, 14, 128), torch.bfloat16, device)
-    rotation(operator, qkv, heads=(8, 3), interleaved=interleaved).check()
+@pytest.mark.parametrize("heads", [(8, 3), (32, 27)], ids=str)
+def test_many_tokens(device, operator, interleaved, heads):
+    """With the larger counts, a GPU thread takes four of a token's queries, or three of its keys."""
+    qkv = data.noise((1031, sum(heads) + 3, 128), torch.bfloat16, device)
+    rotation(operator, qkv, heads=heads, interleaved=interleaved).check()
 
 
 @pytest.mark.parametrize("dtype", data.HALF_DTYPES, ids=str)

@@ -53,6 +53,11 @@ def calls_along_rows(new, rows, width):
         yield from (call(f"{operator}_quantize", *arguments, *options) for options in format_options())
         for format in ("fp8", "int8"):
             yield call(f"{operator}_quantize", *arguments, format, static_scale=static_scale)
+    modulation = {"mod_scale": weight, "mod_shift": new(width)}
+    for operator, inputs, gate in (("layer_norm", [x], {}), ("add_layer_norm", [x, x], {"gate": new(width)})):
+        yield call(operator, *inputs, None, 1e-6, **modulation, **gate)
+        yield call(f"{operator}_quantize", *inputs, None, 1e-6, "fp8", -1, **modulation, **gate)
+    yield call("act_and_mul_quantize", gates, "silu", "fp8", -1, scale_rule="ceil")
     yield call("rms_norm", x, None, 1e-6)
     yield call("act_and_mul", x, "swiglu_oai", up=x)
     yield from (call("quantize_groups", x, *options) for options in format_options())

@@ -115,7 +115,11 @@ ROUTES = {
         lambda: call(
             "add_layer_norm_quantize", *x(2, 2, 64, 3072), None, 1e-6, "fp8", -1, **modulation(2, 3072)
         ),
-        ["spread rows, strided bfloat16: add and norm (any) -> fp8 segments"],
+        ["spread rows, dense bfloat16: add and norm with modulation -> fp8 default segments"],
+    ),
+    "modulated layer norm with a weight": (
+        lambda: call("add_layer_norm", *x(2, 2, 64, 3072), x(3072), 1e-6, **modulation(2, 3072)),
+        ["spread rows, strided bfloat16: add and norm (any) -> store"],
     ),
     "QK norm and rope": (
         lambda: call("qk_norm_rope", heads(32), heads(8), x(128), x(128), 1e-6, *x(2, 64, 64)),

@@ -90,7 +90,7 @@ void rotate(Call& call, const Tensor& q, const Tensor& k, const Angles& angles, 
     if (x.numel() == 0) continue;
     Job& job = jobs.emplace_back(norms ? job_over(x) : load_of(call, x));
     if (norms) norms[i].produce(call, job, x);
-    job.rope.emplace(rope).by_heads = Divider64(x.size(-2));
+    job.rope.emplace(rope).heads = x.size(-2);
     job.sink = sinks::Store{as_rows(call, *outputs[i], Access::kWrite)};
   }
   if (jobs.size() == 2) jobs[0].twin = &jobs[1];

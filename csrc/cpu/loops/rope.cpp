@@ -22,7 +22,7 @@ void store_rotated(const Job& job, const transforms::Rope& rope, const sinks::St
     std::vector<float> values(job.cols), cos(rope.pairs), sin(rope.pairs);
     std::optional<int64_t> widened;  // the heads of a token share their angles
     for (int64_t row = begin; row < end; ++row) {
-      const int64_t token = rope.by_heads.divide(row);
+      const int64_t token = row / rope.heads;
       if (const int64_t table_row = rope.table_row(token, rope.positions.rows.at(token));
           table_row != widened) {
         widened = table_row;

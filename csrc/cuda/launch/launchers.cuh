@@ -54,10 +54,9 @@ cudaError_t launch_pipeline(const Launch& launch) {
   } else if constexpr (K.shape == kLongRows) {
     return start(launch, long_row_kernel<N, Map, Producer, Sink>, producer, sink, launch.scratch);
   } else if constexpr (K.shape == kNarrowRows || K.shape == kSpreadRows || K.shape == kFullRows) {
-    constexpr bool kSharesScale = K.sink.kind == SinkKind::kSegments;
     return start(
         launch,
-        row_kernel<N, K.chunks_per_thread(), K.shape == kNarrowRows, kSharesScale, Map, Producer, Sink>,
+        row_kernel<N, K.chunks_per_thread(), K.shape == kNarrowRows, K.has_segments(), Map, Producer, Sink>,
         producer, sink, Map(launch.job.mask));
   } else {
     static_assert(!HasRowStatistics<Producer>);

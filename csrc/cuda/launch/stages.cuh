@@ -4,6 +4,7 @@
 #include "cuda/producers/activations.cuh"
 #include "cuda/producers/decoders.cuh"
 #include "cuda/producers/general_norm.cuh"
+#include "cuda/producers/modulated_norm.cuh"
 #include "cuda/producers/residual.cuh"
 #include "cuda/producers/rms_norm.cuh"
 #include "cuda/row_maps/row_map.cuh"
@@ -47,9 +48,10 @@ auto producer_of(const Job& job) {
     return Gated<T, Rows, decltype(functions_of<K, AllGatings>())>(job);
   else if constexpr (kKind == kGatedResidual)
     return GatedResidual<T, Rows, Selected<FloatTypes, kType>>(job);
+  else if constexpr (K.has_terms(NormTerms::kModulation))
+    return ModulatedNorm<T, kKind == kAddNorm>(job);
   else if constexpr (K.traits().has_row_statistics && K.producer.has_option())
-    return RmsNorm<T, Rows, kKind == kAddNorm,
-                   static_cast<NormTerms>(K.producer.option) == NormTerms::kOffsetWeight>(job);
+    return RmsNorm<T, Rows, kKind == kAddNorm, K.has_terms(NormTerms::kOffsetWeight)>(job);
   else if constexpr (K.traits().has_row_statistics && !needs_one_stride(K.addressing))
     return GeneralNorm<
         T, std::conditional_t<kKind == kNorm, void, std::conditional_t<kKind == kAddNorm, T, F32>>>(job);
@@ -68,6 +70,8 @@ auto sink_of(const Job& job) {
     return Store<ValueOf<K>, Rows>(job);
   else if constexpr (kKind == kDefaultGroups)
     return DefaultGroups<Selected<AllFormats, K.format().id>, Rows>(job);
+  else if constexpr (kKind == kDefaultSegments)
+    return DefaultGroups<Selected<AllFormats, K.format().id>, Rows, 0>(job);
   else if constexpr (kKind == kSmallGroups || kKind == kSegments)
     return AnyGroups<Selected<AllFormats, K.format().id>, Rows>(job);
   else if constexpr (kKind == kStatic || kKind == kStaticPerColumn)

@@ -84,11 +84,14 @@ class Catalog {
   static constexpr Set<ProducerId> kActivations = each(kActivate, Activations{});
   static constexpr Set<ProducerId> kGatings = each(kGated, GatedActivations{});
   static constexpr Set<ProducerId> kRmsNorms = {{kNorm, NormTerms::kWeight}, {kAddNorm, NormTerms::kWeight}};
+  static constexpr Set<ProducerId> kModulatedNorms = {{kNorm, NormTerms::kModulation},
+                                                      {kAddNorm, NormTerms::kModulation}};
   static constexpr Set<ProducerId> kAnyNorms = {kNorm, kAddNorm};
   static constexpr Set<SinkId> kStaticScales = {{kStatic, DType::kE4M3}, {kStatic, DType::kInt8}};
   static constexpr Set<SinkId> kRowQuantizers = each(kDefaultGroups, kNamed) +
                                                 each(kSmallGroups, kNamedAnySize) +
                                                 each(kSegments, kNamedAnySize) + kStaticScales;
+  static constexpr SinkId kFp8Rows = {kDefaultSegments, Format::kFp8};
   static constexpr Set<SinkId> kBothRanges = {{kRanges, false}, {kRanges, true}};
 
   // Aligned kernels, for what models call most.
@@ -106,11 +109,14 @@ class Catalog {
     add({kChunks}, kDense, kHalves, kGatings, each(kSmallGroups, kNamedAnySize) + kStaticScales);
     add({kStackedChunks}, kDense, kHalves, kGatings, each(kDefaultGroups, kByteScaled));
     add({kSpreadRows, kFullRows}, kDense, kHalves, kGatings, each(kSegments, kNamedAnySize));
+    add({kSpreadRows, kFullRows}, kDense, kHalves, {{kGated, Activation::kSilu}}, {kFp8Rows});
 
     add({kNarrowRows, kSpreadRows, kFullRows}, kDense, kFloats, kRmsNorms, {kStore});
     add({kNarrowRows}, kStrided, kHalves, kRmsNorms, {kStore});
     add({kLongRows, kSquareLongRows}, kDense, kHalves, {{kNorm, NormTerms::kWeight}}, {kStore});
     add({kSpreadRows, kFullRows}, kDense, kHalves, kRmsNorms, kRowQuantizers);
+    add({kSpreadRows}, kDense, kHalves, kModulatedNorms, {kStore, kFp8Rows});
+    add({kFullRows}, kDense, kHalves, {{kNorm, NormTerms::kModulation}}, {kFp8Rows});
 
     for (const DType dtype : kHalves) {
       for (const DType table : {dtype, DType::kF32})

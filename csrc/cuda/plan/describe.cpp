@@ -14,8 +14,9 @@ constexpr const char* kShapes[] = {
     "pairs",         "tiles",          "measure spans",        "spans",        "measure columns",
     "merge columns", "columns",        "measure thin columns", "thin columns", "transpose"};
 constexpr const char* kAddressings[] = {"dense", "strided", "unaligned", "any"};
-constexpr const char* kSinks[] = {"store",  "default groups",    "small groups", "segments",
-                                  "static", "static per column", "ranges"};
+constexpr const char* kSinks[] = {
+    "store",  "default groups",    "small groups", "segments", "default segments",
+    "static", "static per column", "ranges"};
 
 std::string name_of(const Kernel& kernel, ProducerId producer) {
   std::string name = kernel.traits().name;
@@ -28,7 +29,8 @@ std::string name_of(const Kernel& kernel, ProducerId producer) {
   }
   if (kernel.traits().has_row_statistics) {
     if (!producer.has_option()) return name + " (any)";
-    return static_cast<NormTerms>(producer.option) == NormTerms::kOffsetWeight ? name + " with offset" : name;
+    if (kernel.has_terms(NormTerms::kModulation)) return name + " with modulation";
+    return kernel.has_terms(NormTerms::kOffsetWeight) ? name + " with offset" : name;
   }
   return producer.has_option() ? name + " " + quantops::name_of(static_cast<DType>(producer.option)) : name;
 }

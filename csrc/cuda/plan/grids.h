@@ -55,12 +55,14 @@ struct LongRowGrid {
 };
 
 // The rows of a job and then those of its twin. `width` is a head's columns, or its threads for single pairs.
+// A run is `steps` evenly spaced heads of one token, which the same threads take in turn.
 struct HeadGrid {
   static constexpr int kThreads = 128;
 
   uint32_t first_twin_block;
-  int64_t rows[2], width;
-  Divider64 by_heads[2], by_width;
+  int steps[2];
+  int64_t runs[2], runs_per_token[2], width;
+  Divider64 by_runs_per_token[2], by_width;
 };
 
 // A row of the tile takes a power of two of threads, and a thread's chunks lie one below the other.

@@ -1,7 +1,20 @@
 // Plans the kernels that rotate heads.
 #include "cuda/plan/planner.h"
+#include "cuda/plan/tuning.h"
 
 namespace quantops::cuda {
+namespace {
+
+// Finding a token's position and angles takes more instructions than rotating a head, so a large grid's
+// threads share that among several.
+int steps_for(const Job& job, int lanes) {
+  int steps = static_cast<int>(
+      clamp<int64_t>(job.rows * lanes / tuning::kFewestHeadThreads, 1, tuning::kMostHeadSteps));
+  while (job.rope->heads % steps != 0) --steps;
+  return steps;
+}
+
+}  // namespace
 
 bool plan_heads(Planner& planner, const transforms::Rope& rope) {
   const Job& job = planner.job;
@@ -21,9 +34,12 @@ bool plan_heads(Planner& planner, const transforms::Rope& rope) {
     grid.first_twin_block = static_cast<uint32_t>(blocks);
     const Job* heads = side == 0 ? &job : job.twin;
     if (heads == nullptr) break;
-    grid.rows[side] = heads->rows;
-    grid.by_heads[side] = heads->rope->by_heads;
-    blocks += ceil_div(heads->rows * (takes_pairs ? grid.width : lanes), HeadGrid::kThreads);
+    const int steps = takes_pairs ? 1 : steps_for(*heads, lanes);
+    grid.steps[side] = steps;
+    grid.runs[side] = heads->rows / steps;
+    grid.runs_per_token[side] = heads->rope->heads / steps;
+    grid.by_runs_per_token[side] = Divider64(grid.runs_per_token[side]);
+    blocks += ceil_div(grid.runs[side] * (takes_pairs ? grid.width : lanes), HeadGrid::kThreads);
   }
   planner.add(*choice, blocks, lanes, HeadGrid::kThreads / lanes, grid);
   return true;

@@ -63,16 +63,17 @@ enum class ProducerKind : uint8_t {
   kDecodeStatic,
 };
 
-// The option of the norms that are compiled for an RMS norm's weight alone.
-enum class NormTerms : uint8_t { kWeight, kOffsetWeight };
+// The option of the norms that are compiled for an RMS norm's weight alone, or a layer norm's modulation.
+enum class NormTerms : uint8_t { kWeight, kOffsetWeight, kModulation };
 
 enum class TransformKind : uint8_t { kNone, kRope };
 
 enum class SinkKind : uint8_t {
   kStore,
-  kDefaultGroups,  // the format's default group size and options, known when compiling
-  kSmallGroups,    // groups of any size whose threads fit a warp
-  kSegments,       // the shape finds the range
+  kDefaultGroups,    // the format's default group size and options, known when compiling
+  kSmallGroups,      // groups of any size whose threads fit a warp
+  kSegments,         // the shape finds the range
+  kDefaultSegments,  // the same under the format's default options
   kStatic,
   kStaticPerColumn,
   kRanges,  // a first pass, which leaves ranges in scratch
@@ -163,9 +164,15 @@ struct Kernel {
   constexpr const ProducerTraits& traits() const { return kProducerTraits[static_cast<int>(producer.kind)]; }
   constexpr bool is_aligned() const { return needs_alignment(addressing); }
 
+  constexpr bool has_terms(NormTerms terms) const {
+    return traits().has_row_statistics && producer.option == static_cast<uint8_t>(terms);
+  }
+
+  constexpr bool has_segments() const {
+    return sink.kind == SinkKind::kSegments || sink.kind == SinkKind::kDefaultSegments;
+  }
   constexpr bool has_groups() const {
-    return sink.kind == SinkKind::kDefaultGroups || sink.kind == SinkKind::kSmallGroups ||
-           sink.kind == SinkKind::kSegments;
+    return sink.kind == SinkKind::kDefaultGroups || sink.kind == SinkKind::kSmallGroups || has_segments();
   }
   constexpr const FormatSpec& format() const { return spec_of(static_cast<Format>(sink.option)); }
 

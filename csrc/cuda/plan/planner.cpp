@@ -20,6 +20,17 @@ std::optional<Choice> look_up(Kernel kernel) {
   return Choice{found->second, kernel};
 }
 
+// What ModulatedNorm takes.
+bool only_modulates(const producers::Norm& norm, const Job& job) {
+  const auto fits = [&, first = norm.mod_scale.rows](const Broadcast& operand) {
+    const SideRows& rows = operand.rows;
+    return operand.is_per_column && operand.dtype == job.dtype && rows.stride == first.stride &&
+           rows.batches[0].gap == first.batches[0].gap && rows.batches[0].rows == first.batches[0].rows;
+  };
+  return job.rows <= INT32_MAX && norm.centers && !norm.weight.is_present() && !norm.bias.is_present() &&
+         fits(norm.mod_scale) && fits(norm.mod_shift) && (!norm.adds() || fits(norm.gate));
+}
+
 struct ProducerIdOf {
   using enum ProducerKind;
   const Job& job;
@@ -37,6 +48,7 @@ struct ProducerIdOf {
   ProducerId operator()(const producers::Norm& each) const {
     if (each.adds() && each.sum_dtype != job.dtype) return kAddFloat32Norm;
     const ProducerKind kind = each.adds() ? kAddNorm : kNorm;
+    if (only_modulates(each, job)) return {kind, NormTerms::kModulation};
     if (!each.only_weighs()) return kind;
     return {kind, each.weight_offset == 0 ? NormTerms::kWeight : NormTerms::kOffsetWeight};
   }

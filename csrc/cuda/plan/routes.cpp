@@ -21,13 +21,21 @@ bool route(Planner& planner, const sinks::QuantizeStatic& sink) {
                                              : plan_chunks(planner, id);
 }
 
-bool has_default_groups(const sinks::Quantize& sink) {
+bool has_default_options(const sinks::Quantize& sink) {
   const FormatSpec& format = spec_of(sink.format);
   const ScaleOptions& options = sink.options;
-  if (sink.tiling.tile_cols != format.group_size) return false;
   return format.has_byte_scales() ||
          (options.qmax == format.qmax && !options.is_power_of_two && !options.clamps &&
           options.dtype == DType::kF32 && is_moderate(options.eps));
+}
+
+bool has_default_groups(const sinks::Quantize& sink) {
+  return sink.tiling.tile_cols == spec_of(sink.format).group_size && has_default_options(sink);
+}
+
+bool route_segments(Planner& planner, const sinks::Quantize& sink, int64_t size) {
+  return (has_default_options(sink) && plan_rows(planner, {SinkKind::kDefaultSegments, sink.format}, size)) ||
+         plan_rows(planner, {SinkKind::kSegments, sink.format}, size);
 }
 
 bool route_groups(Planner& planner, const sinks::Quantize& sink) {
@@ -39,7 +47,7 @@ bool route_groups(Planner& planner, const sinks::Quantize& sink) {
   return (has_default_groups(sink) &&
           plan_chunks(planner, {SinkKind::kDefaultGroups, sink.format}, sink.tiling.tile_cols)) ||
          plan_chunks(planner, {SinkKind::kSmallGroups, sink.format}, size) ||
-         plan_rows(planner, {SinkKind::kSegments, sink.format}, size);
+         route_segments(planner, sink, size);
 }
 
 // A block holds the whole row, and groups have to fall on its lanes.
@@ -48,7 +56,7 @@ bool route_groups_after_statistics(Planner& planner, const sinks::Quantize& sink
   if (cols == 0) return false;
   if (has_default_groups(sink))
     return plan_rows(planner, {SinkKind::kDefaultGroups, sink.format}, cols, size);
-  if (size >= cols) return plan_rows(planner, {SinkKind::kSegments, sink.format}, cols);
+  if (size >= cols) return route_segments(planner, sink, cols);
   return std::has_single_bit(static_cast<uint64_t>(size)) &&
          plan_rows(planner, {SinkKind::kSmallGroups, sink.format}, cols, size);
 }

@@ -15,8 +15,7 @@ bool should_spread(Kernel spread, int64_t segments, int64_t size) {
   const ProducerTraits& traits = spread.traits();
   const int64_t threads = size / (spread.chunk() * spread.chunks_per_thread());
   if (threads <= kWarpSize) return true;
-  const bool is_light =
-      traits.inputs == 1 && (spread.sink.kind == SinkKind::kSegments || spread.sink.kind == SinkKind::kStore);
+  const bool is_light = traits.inputs == 1 && (spread.has_segments() || spread.sink.kind == SinkKind::kStore);
   if (threads > (is_light ? tuning::kWidestSpreadLightRow : tuning::kWidestSpreadRow)) return false;
   // With statistics and two inputs, a thread that holds all it can has too few registers left.
   return (traits.has_row_statistics && traits.inputs == 2) || segments * threads <= tuning::kSpreadRowThreads;
@@ -66,7 +65,10 @@ bool plan_rows(Planner& planner, SinkId sink, int64_t segment_size, int64_t smal
   const int height = lanes <= kWarpSize ? tuning::kNarrowRowThreads / lanes : 1;
   const int64_t blocks =
       planner.append_padding(grid.padding, ceil_div(grid.segments, height), lanes * height);
-  planner.add(*choice, blocks, lanes, height, grid);
+  // With about a block for each multiprocessor, these large ones would start early two to one.
+  const bool piles_up = sink.kind == SinkKind::kStatic && lanes > tuning::kWidestSpreadLightRow &&
+                        2 * blocks > planner.multiprocessors && blocks <= planner.multiprocessors;
+  planner.add(*choice, blocks, lanes, height, grid, !piles_up);
   return true;
 }
 

@@ -35,6 +35,10 @@ inline constexpr int kWidestSpreadLightRow = 256;
 inline constexpr int kWidestNarrowRow = 256;
 inline constexpr int kNarrowRowThreads = 128;
 
+// Head kernels: the most heads that a thread takes, as long as the queries or keys keep this many threads.
+inline constexpr int kMostHeadSteps = 4;
+inline constexpr int kFewestHeadThreads = 65536;
+
 // The fewest columns for the tile kernel and the span kernels. Large spans may be narrower.
 inline constexpr int kNarrowestTile = 16;
 inline constexpr int kNarrowestSpan = 256;

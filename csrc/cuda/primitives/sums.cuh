@@ -47,6 +47,16 @@ __device__ __forceinline__ float sum_lanes(float sum, int lanes, int first_dista
   return sum;
 }
 
+// The same for several sums, whose shuffles overlap.
+template <int Count>
+__device__ __forceinline__ void sum_each_over_lanes(float (&sums)[Count], int lanes) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance >= lanes) break;
+    for (float& sum : sums) sum += __shfl_xor_sync(kFullWarp, sum, distance);
+  }
+}
+
 // Sums each of `sums` over a warp, and returns number `lane % Count`. At each of the first steps a lane
 // passes half of its sums to a neighbour and takes over the other half, which saves shuffles.
 template <int Count>

@@ -1,8 +1,7 @@
 // Every RMS and layer norm. Its options are read at run time, and are the same for a whole warp.
 #pragma once
 
-#include "cuda/primitives/sums.cuh"
-#include "cuda/producers/producer.cuh"
+#include "cuda/producers/moments.cuh"
 
 namespace quantops::cuda {
 
@@ -14,12 +13,10 @@ struct GeneralNorm {
   static constexpr bool kHasRowStatistics = true, kAdds = !std::is_void_v<Sum>;
   using Normalized = std::conditional_t<kAdds, Sum, T>;
   producers::Norm given;
-  float cols, inverse_cols;
+  Moments moments;
 
   explicit GeneralNorm(const Job& job)
-      : given(std::get<producers::Norm>(job.producer)),
-        cols(static_cast<float>(job.cols)),
-        inverse_cols(static_cast<float>(1.0 / static_cast<double>(job.cols))) {}
+      : given(std::get<producers::Norm>(job.producer)), moments(job.cols, given.eps) {}
 
   __device__ __forceinline__ void pin(int64_t row) {
     given.x.pin(row), given.mod_scale.rows.pin(row), given.mod_shift.rows.pin(row);
@@ -73,31 +70,19 @@ struct GeneralNorm {
   template <int N, int Chunks>
   __device__ __forceinline__ void finish(Chunk<F32, N> (&held)[Chunks], Chunk<T, N> (&chunks)[Chunks],
                                          auto place_of, auto sum_row) const {
-    float sums[Chunks];
-    if (centers()) {
-      unrolled<Chunks>([&](int j) { sums[j] = sum_of_values(held[j]); });
-      const float mean = mean_of(sum_row(sums, Round<0>{}));
-      unrolled<Chunks>([&](int j) { held[j] = centered(held[j], place_of(j), mean); });
-    }
-    unrolled<Chunks>([&](int j) { sums[j] = sum_of_squares(held[j]); });
-    normalize(held, chunks, place_of, sum_row(sums, Round<1>{}));
+    normalize(held, chunks, place_of, moments.measure(held, centers(), place_of, sum_row));
   }
 
   // For rows too long to hold, the same in pieces.
 
   __device__ __forceinline__ bool centers() const { return given.centers; }
-
-  // With its remainder added back, so that the mean of a constant row is that constant.
-  __device__ __forceinline__ float mean_of(float sum) const {
-    const float estimate = sum * inverse_cols;
-    return fmaf(fmaf(-estimate, cols, sum), inverse_cols, estimate);
-  }
+  __device__ __forceinline__ float mean_of(float sum) const { return moments.mean_of(sum); }
 
   // What `compute` read or wrote, less the mean.
   template <int N>
   __device__ __forceinline__ Chunk<F32, N> reload(auto place, float mean) const {
     const auto stored = Chunk<Normalized, N>::load(kAdds ? given.sum : given.x, place);
-    return centered(Chunk<F32, N>::narrow(stored.widen()), place, mean);
+    return Moments::centered(Chunk<F32, N>::narrow(stored.widen()), place, mean);
   }
 
   template <int N>
@@ -109,19 +94,11 @@ struct GeneralNorm {
   }
 
  private:
-  template <int N, bool IsAligned>
-  static __device__ __forceinline__ Chunk<F32, N> centered(const Chunk<F32, N>& chunk, Place<IsAligned> place,
-                                                           float mean) {
-    Floats<N> values = chunk.widen();
-    for (int i = 0; i < N; ++i) values.at[i] -= (IsAligned ? 0 : i) < place.count ? mean : 0.0f;
-    return Chunk<F32, N>::narrow(values);
-  }
-
   template <int N, int Chunks>
   __device__ __forceinline__ void normalize(const Chunk<F32, N> (&held)[Chunks],
                                             Chunk<T, N> (&chunks)[Chunks], auto place_of,
                                             float squares) const {
-    const float factor = rsqrtf(squares * inverse_cols + given.eps);
+    const float factor = moments.inverse_deviation(squares);
     Floats<N> values[Chunks];
     unrolled<Chunks>([&](int j) {
       values[j] = held[j].widen();

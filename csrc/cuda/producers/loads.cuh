@@ -10,7 +10,7 @@ template <class Stored, class Rows>
 struct Reader {
   Rows x;
 
-  __device__ __forceinline__ void pin(int64_t row) { x.pin(row); }
+  __device__ __forceinline__ void pin(auto row) { x.pin(row); }
 
   template <bool IsAligned>
   __device__ __forceinline__ const char* locate(Place<IsAligned>& place) const {

@@ -5,6 +5,17 @@
 
 namespace quantops::cuda {
 
+template <class Gate, class T, int N>
+__device__ __forceinline__ Chunk<T, N> gated_sum(const Chunk<T, N>& residual, const Chunk<T, N>& update,
+                                                 const Floats<N>& gates) {
+  Floats<N> values = gates;
+  const Floats<N> updates = update.widen(), residuals = residual.widen();
+  for (int i = 0; i < N; ++i) values.at[i] *= updates.at[i];
+  values = Chunk<Gate, N>::narrow(values).widen();
+  for (int i = 0; i < N; ++i) values.at[i] += residuals.at[i];
+  return Chunk<T, N>::narrow(values);
+}
+
 template <class T, class Rows, class Gate>
 struct GatedResidual {
   using Value = T;
@@ -30,12 +41,8 @@ struct GatedResidual {
 
   template <int N>
   __device__ __forceinline__ Chunk<T, N> compute(const ChunkPair<T, N>& fetched, auto place) const {
-    Floats<N> values = load_broadcast<List<Gate>, N>(gate, place.side, place);
-    const Floats<N> updates = fetched.first.widen(), residuals = fetched.second.widen();
-    for (int i = 0; i < N; ++i) values.at[i] *= updates.at[i];
-    values = Chunk<Gate, N>::narrow(values).widen();
-    for (int i = 0; i < N; ++i) values.at[i] += residuals.at[i];
-    return Chunk<T, N>::narrow(values);
+    return gated_sum<Gate>(fetched.second, fetched.first,
+                           load_broadcast<List<Gate>, N>(gate, place.side, place));
   }
 };
 

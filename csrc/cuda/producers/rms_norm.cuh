@@ -27,7 +27,7 @@ struct RmsNorm {
         eps(given.eps),
         weight_offset(given.weight_offset) {}
 
-  __device__ __forceinline__ void pin(int64_t row) {
+  __device__ __forceinline__ void pin(auto row) {
     x.pin(row);
     if constexpr (Adds) residual.pin(row), sum.pin(row);
   }

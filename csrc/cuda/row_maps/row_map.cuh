@@ -27,7 +27,7 @@ struct RowMap {
   explicit RowMap(const RowMask&) {}
 
   template <class Stage>
-  static __device__ __forceinline__ decltype(auto) in_row(const Stage& stage, int64_t row) {
+  static __device__ __forceinline__ decltype(auto) in_row(const Stage& stage, auto row) {
     if constexpr (kHasOneStride) {
       return (stage);
     } else {

@@ -21,7 +21,7 @@ inline constexpr size_t kRowFetchBytes = IsAligned ? 128 : 96;
 template <bool IsNarrow, int Chunks>
 __device__ __forceinline__ float sum_segment(float (&sums)[Chunks], auto round) {
   if (!IsNarrow && __builtin_expect(blockDim.x > kWarpSize, 1)) return sum_block(sums, round);
-  for (float& sum : sums) sum = sum_lanes(sum, IsNarrow || Chunks == 1 ? blockDim.x : kWarpSize);
+  sum_each_over_lanes(sums, IsNarrow || Chunks == 1 ? blockDim.x : kWarpSize);
   return sum_in_order<Chunks>(sums);
 }
 
@@ -104,9 +104,7 @@ __global__ void __launch_bounds__(kMostThreads)
     const Range range = __builtin_expect(blockDim.x > kWarpSize, 1)
                             ? merge_block<Sink::kHasZeroPoint>(packed.total())
                             : merge_lanes<Sink::kHasZeroPoint>(packed.total(), blockDim.x);
-    const Scale scale = sink.scale_of(range, global_scale);
-    unrolled<Chunks>([&](int j) { sink.write_codes(chunks[j], place_of(j), scale, range); });
-    sink.write_scale(row, whole, scale);
+    sink.consume_measured(chunks, place_of, whole, range, global_scale);
   } else {
     constexpr int kKnownLanesLog2 = ceil_log2(Sink::kGroupSize / N);
     const int lanes_log2 = Sink::kGroupSize != 0 ? kKnownLanesLog2 : grid.group_lanes_log2;

@@ -30,7 +30,8 @@ struct Quantize {
 
   __device__ __forceinline__ const char* locate(auto place, Group& group) const {
     group.scale = writer.locate(place.row, group.index);
-    return codes.template at<Element>(place.row, place.col);
+    const char* output = codes.template at<Element>(place.row, place.col);
+    return Format::Rule::kHasGlobalScale ? all_of(output, global.address(place.row)) : output;
   }
 
   __device__ __forceinline__ float global_scale(int64_t row) const {
@@ -41,22 +42,35 @@ struct Quantize {
   __device__ __forceinline__ void consume(const Chunk<T, N>& chunk, auto place, Group group,
                                           float global_scale) const {
     const Range range = merge_lanes<kHasZeroPoint>(range_of<kHasZeroPoint>(chunk), group.lanes);
+    const Chunk<T, N> chunks[] = {chunk};
+    consume_measured(chunks, [&](int) { return place; }, group, range, global_scale);
+  }
+
+  // A thread's chunks of one group, whose range is known.
+  template <class T, int N, int Chunks>
+  __device__ __forceinline__ void consume_measured(const Chunk<T, N> (&chunks)[Chunks], auto place_of,
+                                                   Group group, Range range, float global_scale) const {
+    const int64_t row = place_of(0).row;
     if constexpr (Choice::kHasFastPath) {
       // Each side goes to the end, so that no register has to outlive a call.
       if (__builtin_expect(choice.takes_fast_path(range, global_scale), 1)) {
         const Scale scale = choice.choose_fast(range, global_scale);
-        Encoder<Format>::by_reciprocal(chunk, scale.value, 0)
-            .zero_unless(scale.is_usable)
-            .store(codes, place);
-        return write_scale(place.row, group, scale);
+        unrolled<Chunks>([&](int j) {
+          Encoder<Format>::by_reciprocal(chunks[j], scale.value, 0)
+              .zero_unless(scale.is_usable)
+              .store(codes, place_of(j));
+        });
+        return write_scale(row, group, scale);
       }
       const Scale scale = scale_of(range, global_scale);
-      write_scale(place.row, group, scale);
-      Encoder<Format>::by_true_division(chunk, scale, choice.options).store(codes, place);
+      write_scale(row, group, scale);
+      unrolled<Chunks>([&](int j) {
+        Encoder<Format>::by_true_division(chunks[j], scale, choice.options).store(codes, place_of(j));
+      });
     } else {
       const Scale scale = scale_of(range, global_scale);
-      write_codes(chunk, place, scale, range);
-      write_scale(place.row, group, scale);
+      unrolled<Chunks>([&](int j) { write_codes(chunks[j], place_of(j), scale, range); });
+      write_scale(row, group, scale);
     }
   }
 
@@ -93,10 +107,10 @@ template <class Format, class Rows>
 using AnyGroups = Quantize<Format, Rows, MeasuredScale<Format>, WriterFor<Format, AnyScales>, 0>;
 
 // Powers of two need no division, so the MX formats' rules can stay a run-time option.
-template <class Format, class Rows>
+template <class Format, class Rows, int GroupSize = Format::kGroupSize>
 using DefaultGroups = Quantize<
     Format, Rows,
     std::conditional_t<Format::Rule::kIsAlwaysPowerOfTwo, MeasuredScale<Format>, DefaultScale<Format>>,
-    WriterFor<Format, Float32Scales>, Format::kGroupSize>;
+    WriterFor<Format, Float32Scales>, GroupSize>;
 
 }  // namespace quantops::cuda

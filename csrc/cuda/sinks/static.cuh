@@ -57,7 +57,16 @@ struct QuantizeStatic : Ungrouped {
       const float zero = has_zero_point
                              ? load_row_value<ZeroPointTypes>(zero_point.dtype, zero_point.rows.at(place.row))
                              : 0.0f;
-      if (__builtin_expect(!Divisor::is_exact(of_row, range_of<false>(chunk).above), 0))
+      if constexpr (T::kBits == 16) {
+        // This divisor takes Inf to Inf, so the values need no check.
+        if (__builtin_expect(!has_zero_point & Divisor::is_exact(of_row, 0), 1)) {
+          const auto divisor = ShortDivisor::of(of_row);
+          return encode_quotients<Element>(chunk, [&](float value, int) { return divisor.quotient(value); })
+              .store(codes, place);
+        }
+      }
+      constexpr bool kIsLastResort = T::kBits == 16 && !kIsInteger<Element>;
+      if (kIsLastResort || __builtin_expect(!Divisor::is_exact(of_row, range_of<false>(chunk).above), 0))
         return encode_slowly<Element>(chunk, of_row, zero, -kInfinity, kInfinity).store(codes, place);
       const Divisor divisor = Divisor::of(of_row);
       values = chunk.widen();

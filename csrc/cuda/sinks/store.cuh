@@ -11,7 +11,7 @@ struct Store : Ungrouped {
 
   explicit Store(const Job& job) : output(std::get<sinks::Store>(job.sink).output) {}
 
-  __device__ __forceinline__ void pin(int64_t row) { output.pin(row); }
+  __device__ __forceinline__ void pin(auto row) { output.pin(row); }
 
   __device__ __forceinline__ const char* locate(auto place, Group&) const {
     return output.template at<T>(place.row, place.col);
