@@ -10,7 +10,13 @@ load()
 forward_warnings()
 
 from quantops._activations import act, act_and_mul, act_and_mul_quantize, act_quantize  # noqa: E402
-from quantops._formats import dequantize_groups, dequantize_tiles, quantize_groups, quantize_tiles  # noqa: E402
+from quantops._formats import (  # noqa: E402
+    dequantize_groups,
+    dequantize_tiles,
+    gather_quantize,
+    quantize_groups,
+    quantize_tiles,
+)
 from quantops._norms import (  # noqa: E402
     add_layer_norm,
     add_layer_norm_quantize,
@@ -68,6 +74,7 @@ __all__ = [
     "dynamic_quantize_symmetric",
     "fp4_dequantize",
     "fp4_quantize",
+    "gather_quantize",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "layer_norm",

@@ -18,10 +18,19 @@ def act_quantize(
     scale_rule: str | None = None,
     global_scale: Tensor | None = None,
     static_scale: Tensor | None = None,
+    row_counts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`quantize_groups(act(...), ...)` in one pass, with the same bytes."""
     return torch.ops.quantops.act_quantize(
-        x, activation, format, group_size, layout, scale_rule, global_scale, static_scale=static_scale
+        x,
+        activation,
+        format,
+        group_size,
+        layout,
+        scale_rule,
+        global_scale,
+        static_scale=static_scale,
+        row_counts=row_counts,
     )
 
 

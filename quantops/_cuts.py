@@ -14,7 +14,7 @@ import torch
 
 from quantops._sharding import SHARDINGS, Sharding
 
-# One value for each row. `quantops.distributed` gives these the shape [..., 1].
+# One value for each row. `quantops.distributed` shapes these to broadcast to [..., 1].
 PER_ROW = ("expert_ids", "global_scale", "globalScale")
 # For each batch entry, how many of its rows to read.
 ROW_COUNTS = ("row_counts", "tokensPerBatch")
@@ -67,7 +67,7 @@ class Call:
         size = self._x.shape[dim]
         if self.operator not in SHARDINGS or size <= 1:
             return None
-        if dim == self._x.ndim - 1 and not self._sharding.splits_columns:
+        if not (self._sharding.splits_columns if dim == self._x.ndim - 1 else self._sharding.splits_rows):
             return None
         tensors = {name: value for name, value in self.values.items() if isinstance(value, torch.Tensor)}
         try:
@@ -88,6 +88,10 @@ class Call:
                 if not fits:
                     return None
         return {name: axis.dim for name, axis in axes.items()}
+
+    @property
+    def splits_rows(self) -> bool:
+        return self.operator in SHARDINGS and self._sharding.splits_rows
 
     @property
     def _x(self) -> torch.Tensor:
@@ -117,7 +121,7 @@ class Call:
             return _broadcast_axis(tensor, dim - (x.ndim - 2) + token_dims) if dim < x.ndim - 2 else None
         if name in ROW_COUNTS:
             return _Axis(0) if x.ndim == 3 and dim == 0 else None
-        if name in PER_ROW and tensor.shape != (*x.shape[:-1], 1):
+        if name in PER_ROW and (tensor.ndim < 2 or dim == x.ndim - 1):
             return None
         if name == self._sharding.scale and (size := self._sharding.group_size):
             group_size = size if size > 0 else max(1, self._width)
@@ -141,6 +145,10 @@ class Call:
         groups = _ceil_div(self._width, group_size)
         swizzled = self._sharding.is_swizzled
 
+        if swizzled and scale.ndim > 1:
+            if dim == x.ndim - 1:
+                raise _CannotCut
+            return _Axis(dim, block=_SWIZZLE_ROWS if dim == x.ndim - 2 else 1)
         if swizzled or (scale.ndim == 1 and scale.shape[0] != groups):
             # A flat tensor can only be cut across the outermost rows, and a swizzled one between its tiles.
             if dim == x.ndim - 1 or math.prod(x.shape[:dim]) != 1:

@@ -14,15 +14,40 @@ def quantize_groups(
     scale_rule: str | None = None,
     global_scale: Tensor | None = None,
     static_scale: Tensor | None = None,
+    row_counts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Quantize groups along the last dimension, and return `(q, scale)`.
 
     `format` is "fp8", "int8", "mxfp8", "mxfp4" or "nvfp4". For the first two, `group_size` is 128 unless
-    given, and -1 means the whole row. `layout` is "row", "column", "column_tma", "packed_tma" or "swizzled".
-    With `static_scale`, "fp8" and "int8" use that one scale in place of measured ones.
+    given, and -1 means the whole row. `layout` is "row", "column", "column_tma", "packed_tma", "swizzled"
+    or "swizzled_batched". With `static_scale`, "fp8" and "int8" use that one scale in place of measured ones.
+    For `x` of `[experts, rows, K]`, `row_counts` says how many of each expert's rows to read.
     """
     return torch.ops.quantops.quantize_groups(
-        x, format, group_size, layout, scale_rule, global_scale, static_scale=static_scale
+        x,
+        format,
+        group_size,
+        layout,
+        scale_rule,
+        global_scale,
+        static_scale=static_scale,
+        row_counts=row_counts,
+    )
+
+
+def gather_quantize(
+    x: Tensor,
+    row_indices: Tensor,
+    format: str,
+    group_size: int | None = None,
+    layout: str = "row",
+    scale_rule: str | None = None,
+    global_scale: Tensor | None = None,
+    static_scale: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`quantize_groups(x[row_indices], ...)` in one pass. An index outside `x` gives a row of zero bytes."""
+    return torch.ops.quantops.gather_quantize(
+        x, row_indices, format, group_size, layout, scale_rule, global_scale, static_scale=static_scale
     )
 
 

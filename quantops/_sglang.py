@@ -43,35 +43,98 @@ def _view_as_result(name: str, out: Tensor, shape: list[int]) -> Tensor:
 
 
 def silu_and_mul(
-    input: Tensor, out: Tensor | None = None, expert_ids: Tensor | None = None, expert_step: int = 1
+    input: Tensor,
+    out: Tensor | None = None,
+    expert_ids: Tensor | None = None,
+    expert_step: int = 1,
+    sorted_token_ids: Tensor | None = None,
+    num_tokens_post_padded: Tensor | None = None,
+    num_valid_tokens: int = 0,
 ) -> Tensor:
     """Return SiLU of the first half of each row times the second. Expert id -1 skips rows."""
     if out is None:
-        return torch.ops.quantops.silu_and_mul(input, expert_ids, expert_step)
+        return torch.ops.quantops.silu_and_mul(
+            input,
+            expert_ids,
+            expert_step,
+            sorted_token_ids=sorted_token_ids,
+            num_tokens_post_padded=num_tokens_post_padded,
+            num_valid_tokens=num_valid_tokens,
+        )
     output = _view_as_result("silu_and_mul", out, _halved_shape(input))
-    torch.ops.quantops.silu_and_mul(input, expert_ids, expert_step, output=output)
+    torch.ops.quantops.silu_and_mul(
+        input,
+        expert_ids,
+        expert_step,
+        output=output,
+        sorted_token_ids=sorted_token_ids,
+        num_tokens_post_padded=num_tokens_post_padded,
+        num_valid_tokens=num_valid_tokens,
+    )
     return out
 
 
 def gelu_and_mul(
-    input: Tensor, out: Tensor | None = None, expert_ids: Tensor | None = None, expert_step: int = 1
+    input: Tensor,
+    out: Tensor | None = None,
+    expert_ids: Tensor | None = None,
+    expert_step: int = 1,
+    sorted_token_ids: Tensor | None = None,
+    num_tokens_post_padded: Tensor | None = None,
+    num_valid_tokens: int = 0,
 ) -> Tensor:
     """Return GELU of the first half of each row times the second. Expert id -1 skips rows."""
     if out is None:
-        return torch.ops.quantops.gelu_and_mul(input, expert_ids, expert_step)
+        return torch.ops.quantops.gelu_and_mul(
+            input,
+            expert_ids,
+            expert_step,
+            sorted_token_ids=sorted_token_ids,
+            num_tokens_post_padded=num_tokens_post_padded,
+            num_valid_tokens=num_valid_tokens,
+        )
     output = _view_as_result("gelu_and_mul", out, _halved_shape(input))
-    torch.ops.quantops.gelu_and_mul(input, expert_ids, expert_step, output=output)
+    torch.ops.quantops.gelu_and_mul(
+        input,
+        expert_ids,
+        expert_step,
+        output=output,
+        sorted_token_ids=sorted_token_ids,
+        num_tokens_post_padded=num_tokens_post_padded,
+        num_valid_tokens=num_valid_tokens,
+    )
     return out
 
 
 def gelu_tanh_and_mul(
-    input: Tensor, out: Tensor | None = None, expert_ids: Tensor | None = None, expert_step: int = 1
+    input: Tensor,
+    out: Tensor | None = None,
+    expert_ids: Tensor | None = None,
+    expert_step: int = 1,
+    sorted_token_ids: Tensor | None = None,
+    num_tokens_post_padded: Tensor | None = None,
+    num_valid_tokens: int = 0,
 ) -> Tensor:
     """Return tanh-form GELU of the first half of each row times the second. Expert id -1 skips rows."""
     if out is None:
-        return torch.ops.quantops.gelu_tanh_and_mul(input, expert_ids, expert_step)
+        return torch.ops.quantops.gelu_tanh_and_mul(
+            input,
+            expert_ids,
+            expert_step,
+            sorted_token_ids=sorted_token_ids,
+            num_tokens_post_padded=num_tokens_post_padded,
+            num_valid_tokens=num_valid_tokens,
+        )
     output = _view_as_result("gelu_tanh_and_mul", out, _halved_shape(input))
-    torch.ops.quantops.gelu_tanh_and_mul(input, expert_ids, expert_step, output=output)
+    torch.ops.quantops.gelu_tanh_and_mul(
+        input,
+        expert_ids,
+        expert_step,
+        output=output,
+        sorted_token_ids=sorted_token_ids,
+        num_tokens_post_padded=num_tokens_post_padded,
+        num_valid_tokens=num_valid_tokens,
+    )
     return out
 
 
@@ -84,15 +147,28 @@ def relu2(input: Tensor, out: Tensor | None = None, fast_math: bool = True) -> T
 
 
 def run_activation(
-    op_name: str, input: Tensor, out: Tensor | None, expert_ids: Tensor | None = None, expert_step: int = 1
+    op_name: str,
+    input: Tensor,
+    out: Tensor | None,
+    expert_ids: Tensor | None = None,
+    expert_step: int = 1,
+    sorted_token_ids: Tensor | None = None,
+    num_tokens_post_padded: Tensor | None = None,
+    num_valid_tokens: int = 0,
 ) -> Tensor:
     """Run the gated activation that `op_name` names, one of `SUPPORTED_ACTIVATIONS`."""
     if op_name == "silu":
-        return silu_and_mul(input, out, expert_ids, expert_step)
+        return silu_and_mul(
+            input, out, expert_ids, expert_step, sorted_token_ids, num_tokens_post_padded, num_valid_tokens
+        )
     if op_name == "gelu":
-        return gelu_and_mul(input, out, expert_ids, expert_step)
+        return gelu_and_mul(
+            input, out, expert_ids, expert_step, sorted_token_ids, num_tokens_post_padded, num_valid_tokens
+        )
     if op_name == "gelu_tanh":
-        return gelu_tanh_and_mul(input, out, expert_ids, expert_step)
+        return gelu_tanh_and_mul(
+            input, out, expert_ids, expert_step, sorted_token_ids, num_tokens_post_padded, num_valid_tokens
+        )
     raise RuntimeError(
         f"quantops::run_activation: expected op_name to be silu, gelu or gelu_tanh, got '{op_name}'"
     )

@@ -18,6 +18,8 @@ class Sharding:
 
     # False if a value depends on columns outside its group.
     splits_columns: bool = True
+    # False if the results' rows are not those of the first argument.
+    splits_rows: bool = True
     # The values that are quantized or returned for each column of the first argument.
     values_per_column: Fraction = Fraction(1)
     # Those in each element of a result named `q`.
@@ -38,6 +40,7 @@ class Sharding:
 
 _ELEMENTWISE = Sharding()
 _WHOLE_ROWS = Sharding(splits_columns=False)
+_GATHERED = Sharding(splits_rows=False, whole=("row_indices", "global_scale"))
 _HALVES = Sharding(splits_columns=False, values_per_column=Fraction(1, 2))
 
 
@@ -59,8 +62,9 @@ def _grouped(producer: Sharding, format: str, group_size: int | None, is_swizzle
 
 def _formatted(producer: Sharding, arguments: Arguments) -> Sharding:
     if arguments.get("static_scale") is not None:
-        return replace(producer, whole=("scale",))
-    return _grouped(producer, arguments["format"], arguments["group_size"], arguments["layout"] == "swizzled")
+        return replace(producer, whole=(*producer.whole, "scale"))
+    is_swizzled = arguments["layout"] in ("swizzled", "swizzled_batched")
+    return _grouped(producer, arguments["format"], arguments["group_size"], is_swizzled)
 
 
 def _fp4(arguments: Arguments) -> Sharding:
@@ -102,6 +106,7 @@ SHARDINGS: dict[str, Callable[[Arguments], Sharding]] = {
     "dynamic_quantize_symmetric": lambda _: _ELEMENTWISE,
     "fp4_dequantize": lambda given: _decoding(_fp4(given)),
     "fp4_quantize": _fp4,
+    "gather_quantize": lambda given: _formatted(_GATHERED, given),
     "gelu_and_mul": lambda _: _HALVES,
     "gelu_tanh_and_mul": lambda _: _HALVES,
     "layer_norm": lambda _: _WHOLE_ROWS,

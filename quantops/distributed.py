@@ -21,6 +21,7 @@ from quantops._registry import overloads, register_rule
 __all__: list[str] = []
 
 _Operator = torch._ops.OpOverload
+_SORTED_ROWS = ("sorted_token_ids", "num_tokens_post_padded")
 
 
 def _bind(operator: _Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -92,6 +93,22 @@ def _give_each_row_its_own(arguments: dict[str, Any], mesh: DeviceMesh) -> None:
             arguments["expert_step"] = 1
 
 
+def _fold_sorted_rows(arguments: dict[str, Any], mesh: DeviceMesh) -> None:
+    """Gives the expert id -1 to the rows that SGLang's sorted ids skip, once each row has an id."""
+    token_ids, used_rows = (arguments[name] for name in _SORTED_ROWS)
+    arguments.update(dict.fromkeys(_SORTED_ROWS))
+    if token_ids is None or arguments["expert_ids"] is None:
+        return
+    expert_ids, token_ids, used_rows = (
+        _shard_of(tensor, mesh, [Replicate()] * mesh.ndim)
+        for tensor in (arguments["expert_ids"], token_ids, used_rows)
+    )
+    rows = torch.arange(expert_ids.numel(), device=expert_ids.device).view(expert_ids.shape)
+    tokens = token_ids.flatten()[rows].long()
+    is_used = (tokens >= 0) & (tokens < arguments["num_valid_tokens"]) & (rows < used_rows.reshape(()))
+    arguments["expert_ids"] = expert_ids.where(is_used, -1)
+
+
 def _mesh_dims(placements: Sequence[Placement], dim: int) -> list[int]:
     return [index for index, placement in enumerate(placements) if placement == Shard(dim)]
 
@@ -141,8 +158,10 @@ def _run(_: type, operator: _Operator, types: Any, args: Sequence[Any], kwargs: 
     arguments = _bind(operator, args, kwargs)
     mesh = _common_mesh(operator, arguments)
     call = _describe(operator, arguments)
-    if any(arguments.get(name) is not None for name in PER_ROW):
+    if call.splits_rows and any(arguments.get(name) is not None for name in (*PER_ROW, *_SORTED_ROWS)):
         _give_each_row_its_own(arguments, mesh)
+        if _SORTED_ROWS[0] in arguments:
+            _fold_sorted_rows(arguments, mesh)
         call = _describe(operator, arguments)
 
     x_name, x = next(iter(arguments.items()))

@@ -76,20 +76,30 @@ void check_floats(const Call& call, std::string_view name, const Tensor& tensor,
   check_dims(call, name, tensor, least_dims);
 }
 
+void check_integers(const Call& call, std::string_view name, const Tensor& tensor) {
+  check_dtype(call, name, tensor.scalar_type(), {at::kInt, at::kLong});
+}
+
 void check_width_multiple(const Call& call, std::string_view name, const SymInt& width, int64_t multiple) {
   if (holds((width % multiple).sym_eq(0))) return;
   call.fail("expected ", name, " to have a width that is ",
             multiple == 2 ? "even" : c10::str("a multiple of ", multiple), ", got ", width);
 }
 
+c10::SymBool broadcasts(c10::SymIntArrayRef sizes, c10::SymIntArrayRef shape) {
+  if (sizes.size() > shape.size()) return false;
+  c10::SymBool fits = true;
+  for (size_t i = 1; i <= sizes.size(); ++i) {
+    const SymInt& size = sizes[sizes.size() - i];
+    if (size.maybe_as_int() != 1) fits = fits & (size.sym_eq(shape[shape.size() - i]) | size.sym_eq(1));
+  }
+  return fits;
+}
+
 void check_broadcasts(const Call& call, std::string_view name, const Tensor& tensor,
                       c10::SymIntArrayRef shape) {
-  const c10::SymIntArrayRef sizes = tensor.sym_sizes();
-  const auto fits = [](const SymInt& size, const SymInt& full) {
-    return size.maybe_as_int() == 1 || holds(size.sym_eq(full) | size.sym_eq(1));
-  };
-  if (sizes.size() <= shape.size() && std::equal(sizes.rbegin(), sizes.rend(), shape.rbegin(), fits)) return;
-  call.fail("expected ", name, " to broadcast to shape ", shape, ", got ", sizes);
+  if (holds(broadcasts(tensor.sym_sizes(), shape))) return;
+  call.fail("expected ", name, " to broadcast to shape ", shape, ", got ", tensor.sym_sizes());
 }
 
 void check_side_operand(const Call& call, std::string_view name, const Tensor* tensor, const Tensor& x) {

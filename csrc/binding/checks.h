@@ -30,6 +30,8 @@ inline Shape with_last(c10::SymIntArrayRef shape, SymInt size) {
 // The product of all sizes but the last.
 SymInt rows_of(c10::SymIntArrayRef shape);
 
+c10::SymBool broadcasts(c10::SymIntArrayRef sizes, c10::SymIntArrayRef shape);
+
 std::string dtype_name(ScalarType dtype);
 
 // "a, b or c"
@@ -40,6 +42,7 @@ void check_dtype(const Call& call, std::string_view name, ScalarType dtype,
 void check_shape(const Call& call, std::string_view name, const Tensor& tensor, c10::SymIntArrayRef shape);
 void check_dims(const Call& call, std::string_view name, const Tensor& tensor, int64_t least);
 void check_floats(const Call& call, std::string_view name, const Tensor& tensor, int64_t least_dims);
+void check_integers(const Call& call, std::string_view name, const Tensor& tensor);
 void check_width_multiple(const Call& call, std::string_view name, const SymInt& width, int64_t multiple);
 void check_broadcasts(const Call& call, std::string_view name, const Tensor& tensor,
                       c10::SymIntArrayRef shape);

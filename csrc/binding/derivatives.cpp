@@ -237,9 +237,17 @@ Gradients act_and_mul_derivative(Arguments arguments, at::TensorList gradients) 
 }
 
 Gradients named_gated_derivative(const char* activation, Arguments arguments, at::TensorList gradients) {
-  const c10::IValue none;
-  return act_and_mul_derivative({arguments[0], activation, none, arguments[1], arguments[2], none, none},
-                                gradients);
+  const c10::IValue none, &x = arguments[0], &expert_ids = arguments[1], &step = arguments[2];
+  if (expert_ids.isNone() || arguments[3].isNone())
+    return act_and_mul_derivative({x, activation, none, expert_ids, step, none, none}, gradients);
+  // SGLang's sorted rows become an expert id for each row.
+  const Tensor by_expert = skipped_rows(x.toTensor(), expert_ids, step.toInt(), none).reshape(-1);
+  const Tensor rows = positions(expert_ids.toTensor(), by_expert.sym_size(0));
+  const Tensor tokens = arguments[3].toTensor().reshape(-1).index_select(0, rows).to(at::kLong);
+  const Tensor is_padding = tokens.lt(0).logical_or(tokens.ge(arguments[5].toSymInt()));
+  const Tensor skipped =
+      by_expert.logical_or(is_padding).logical_or(rows.ge(arguments[4].toTensor().reshape(1)));
+  return act_and_mul_derivative({x, activation, none, skipped.to(at::kInt).neg(), 1, none, none}, gradients);
 }
 
 Gradients residual_gate_add_derivative(Arguments arguments, at::TensorList gradients) {

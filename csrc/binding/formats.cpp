@@ -69,9 +69,14 @@ void check_global_scale(const Call& call, std::string_view name, const Tensor& g
                         c10::SymIntArrayRef shape) {
   check_dtype(call, name, global_scale.scalar_type(), {at::kFloat});
   const SymInt count = global_scale.sym_numel();
-  if (count.maybe_as_int() == 1 || holds(count.sym_eq(rows_of(shape)) | count.sym_eq(1))) return;
-  call.fail("expected ", name, " to have 1 element or one for each of ", rows_of(shape), " rows, got ",
-            count);
+  if (count.maybe_as_int() == 1) return;
+  const Shape one_for_each_row = with_last(shape, 1);
+  c10::SymBool fits = count.sym_eq(rows_of(shape)) | count.sym_eq(1);
+  if (global_scale.dim() > 1) fits = fits | broadcasts(global_scale.sym_sizes(), one_for_each_row);
+  if (holds(fits)) return;
+  call.fail("expected ", name, " to have 1 element or one for each of ", rows_of(shape),
+            " rows, or to broadcast to shape ", c10::SymIntArrayRef(one_for_each_row), ", got shape ",
+            global_scale.sym_sizes());
 }
 
 void check_global_scale(const Call& call, const FormatSpec& format, const Tensor* global_scale,

@@ -184,10 +184,14 @@ ScaleView as_scales(Call& call, const Tensor& tensor, Access access) {
           Packing::kStrided};
 }
 
-GlobalScale as_global_scale(Call& call, const Tensor* tensor) {
+GlobalScale as_global_scale(Call& call, const Tensor* tensor, c10::IntArrayRef shape) {
   if (tensor == nullptr) return {};
-  const int64_t stride = tensor->numel() == 1 ? 0 : sizeof(float);
-  return {data_of(dense(call, *tensor, Access::kRead), Access::kRead), stride};
+  const int64_t count = tensor->numel();
+  if (count == 1 || count == c10::multiply_integers(all_but_last(shape))) {
+    const int64_t stride = count == 1 ? 0 : sizeof(float);
+    return {{data_of(dense(call, *tensor, Access::kRead), Access::kRead), stride, {}}};
+  }
+  return {as_broadcast(call, *tensor, shape).rows};
 }
 
 Elementwise::Elementwise(Call& call, const Tensor& result) : call_(call), result_(result) {

@@ -29,7 +29,8 @@ Broadcast as_one_row(Call& call, const Tensor& tensor);
 // A tensor of [..., groups] with any strides.
 ScaleView as_scales(Call& call, const Tensor& tensor, Access access);
 
-GlobalScale as_global_scale(Call& call, const Tensor* tensor);
+// For the rows of a tensor of this shape.
+GlobalScale as_global_scale(Call& call, const Tensor* tensor, c10::IntArrayRef shape);
 
 // Elementwise work can take the dimensions in any order. Taking them in the result's spares it a copy, and
 // the inputs too where they are laid out alike.

@@ -5,23 +5,23 @@
 
 namespace quantops::binding {
 
-inline RowMask as_row_mask(Call& call, const Tensor* expert_ids, int64_t expert_step,
-                           const Tensor* row_counts, int64_t batch_rows) {
-  RowMask mask;
-  mask.fills = call.allocates();
-  if (expert_ids != nullptr) {
-    mask.expert_ids = dense(call, *expert_ids, Access::kRead).const_data_ptr();
-    mask.has_wide_ids = expert_ids->scalar_type() == at::kLong;
-    mask.expert_step = Divider64(expert_step);
-  }
-  if (row_counts != nullptr) {
-    mask.row_counts = dense(call, *row_counts, Access::kRead).const_data_ptr();
-    mask.has_wide_counts = row_counts->scalar_type() == at::kLong;
-    mask.batch_rows = batch_rows;
-    mask.batch_divider = Divider64(std::max<int64_t>(batch_rows, 1));
-  }
-  if (mask.is_present() && !mask.fills) call.preserve_buffers();
-  return mask;
-}
+// Those that are given have been checked.
+struct Skipping {
+  const Tensor* expert_ids = nullptr;
+  int64_t expert_step = 1;
+  const Tensor* row_counts = nullptr;
+  int64_t batch_rows = 0;
+  const Tensor* token_ids = nullptr;
+  int64_t tokens = 0;
+  const Tensor* used_rows = nullptr;
+};
+
+// At least one id for each `step` rows of `x`.
+void check_ids(const Call& call, std::string_view name, const Tensor& ids, const Tensor& x, int64_t step);
+void check_row_counts(const Call& call, const Tensor* row_counts, const Tensor& x);
+
+RowMask as_row_mask(Call& call, const Skipping& skipping);
+// For `x` of [experts, rows, width], if there are counts.
+RowMask as_row_mask(Call& call, const Tensor* row_counts, const Tensor& x);
 
 }  // namespace quantops::binding

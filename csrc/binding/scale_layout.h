@@ -1,11 +1,25 @@
-// The shapes and strides of the five scale layouts.
+// The shapes and strides of the scale layouts.
 #pragma once
 
 #include "binding/operands.h"
 
 namespace quantops::binding {
 
-enum class Layout { kRow, kColumn, kColumnTma, kPackedTma, kSwizzled, kFlatRow, kPackedRow };
+enum class Layout {
+  kRow,
+  kColumn,
+  kColumnTma,
+  kPackedTma,
+  kSwizzled,
+  kSwizzledBatched,
+  kFlatRow,
+  kPackedRow
+};
+
+constexpr bool is_swizzled(Layout layout) {
+  return layout == Layout::kSwizzled || layout == Layout::kSwizzledBatched;
+}
+std::string_view name_of(Layout layout);
 
 // Scales for rows of `shape`, whose last size is the number of groups.
 class ScaleLayout {
@@ -19,9 +33,13 @@ class ScaleLayout {
   const Tensor& declare_result(Call& call, ScalarType dtype) const;
   ScaleView view(Call& call, const Tensor& tensor, Access access) const;
   // What to zero in a result. The gaps between columns are no part of a caller's buffer.
-  ScalePadding padding(const Call& call, const Tensor& tensor, const ScaleView& view) const;
+  ScalePadding padding(const Call& call, const Tensor& tensor, const ScaleView& view,
+                       const RowMask& mask) const;
 
  private:
+  // The rows that are swizzled together.
+  int64_t matrix_rows() const;
+
   Layout layout_;
   Shape shape_;
 };

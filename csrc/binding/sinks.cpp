@@ -31,8 +31,9 @@ GroupSink::Settings checked_settings(const Call& call, c10::SymIntArrayRef shape
   if (arguments.static_scale != nullptr) check_static_scale(call, *arguments.static_scale, format, arguments);
   if (layout == Layout::kPackedTma && rule.rounding == Rounding::kExact)
     call.fail("expected a power-of-two scale_rule for layout 'packed_tma', got '", rule.name, "'");
-  if (layout == Layout::kSwizzled && !format.has_byte_scales())
-    call.fail("expected a format with one-byte scales for layout 'swizzled', got '", format.name, "'");
+  if (is_swizzled(layout) && !format.has_byte_scales())
+    call.fail("expected a format with one-byte scales for layout '", name_of(layout), "', got '", format.name,
+              "'");
   check_global_scale(call, format, arguments.global_scale, shape);
   if (format.is_fp4()) check_width_multiple(call, "x, as it is quantized to FP4,", shape.back(), 2);
   const ScalarType stored = layout == Layout::kPackedTma ? at::kByte : scale_dtype_of(format);
@@ -87,8 +88,8 @@ void GroupSink::run(Job& job) const {
   sink.tiling.tile_cols = settings_.group_size;
   sink.codes = as_rows(call_, codes_, Access::kWrite);
   sink.scales = layout_.view(call_, scales_, Access::kWrite);
-  sink.padding = layout_.padding(call_, scales_, sink.scales);
-  sink.global_scale = as_global_scale(call_, settings_.global_scale);
+  sink.padding = layout_.padding(call_, scales_, sink.scales, job.mask);
+  sink.global_scale = as_global_scale(call_, settings_.global_scale, codes_.sizes());
   call_.run(job);
 }
 

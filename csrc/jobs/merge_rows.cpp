@@ -33,9 +33,7 @@ struct RunFinder {
                    scales.groups == 1 ? scales.rows.stride : scales.groups * scales.group_stride);
   }
 
-  void operator()(GlobalScale global_scale) {
-    if (global_scale.stride != 0) run = 1;
-  }
+  void operator()(const GlobalScale& global_scale) { require_stride(global_scale.rows, 0); }
 };
 
 struct Merger {
@@ -58,7 +56,7 @@ struct Merger {
 
   void operator()(Rows& rows, int) const { merge(rows); }
   void operator()(Broadcast& operand) const { merge(operand.rows); }
-  void operator()(GlobalScale) const {}
+  void operator()(GlobalScale& global_scale) const { merge(global_scale.rows); }
 
   void operator()(ScaleView& scales, Tiling& tiling) const {
     if (scales.groups == 1) scales.group_stride = scales.rows.stride;

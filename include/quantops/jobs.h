@@ -25,6 +25,15 @@ struct Load {
   void operands(int bits, auto& visit) { visit(x, bits); }
 };
 
+// Row r is row `indices[r]` of `x`, which has one stride. The job's mask skips indices outside it.
+struct Gather {
+  static constexpr bool kIsElementwise = false;
+  Rows x;
+  Integers indices;
+
+  void operands(int bits, auto& visit) { visit(x, bits); }
+};
+
 // E4M3 codes, which stand for themselves, or with a global scale G for their values times 6 / G.
 struct LoadE4M3 {
   static constexpr bool kIsElementwise = true;
@@ -34,8 +43,8 @@ struct LoadE4M3 {
   void operands(int, auto& visit) { visit(x, E4M3::kBits), visit(global_scale); }
 };
 
-QUANTOPS_INLINE float e4m3_factor(GlobalScale global_scale, int64_t row) {
-  return global_scale.data ? E2M1::kLargest / global_scale.at(row) : 1.0f;
+QUANTOPS_INLINE float e4m3_factor(const GlobalScale& global_scale, int64_t row) {
+  return global_scale.is_present() ? E2M1::kLargest / global_scale.at(row) : 1.0f;
 }
 
 // Copies a stack of matrices whose columns, not rows, are adjacent in memory. It is only ever stored.
@@ -166,9 +175,10 @@ struct QuantizeStatic {
 
 }  // namespace sinks
 
-using AnyProducer = std::variant<producers::Load, producers::LoadE4M3, producers::Transpose,
-                                 producers::Activate, producers::Gated, producers::GatedResidual,
-                                 producers::Norm, producers::Decode, producers::DecodeStatic>;
+using AnyProducer =
+    std::variant<producers::Load, producers::Gather, producers::LoadE4M3, producers::Transpose,
+                 producers::Activate, producers::Gated, producers::GatedResidual, producers::Norm,
+                 producers::Decode, producers::DecodeStatic>;
 using AnySink = std::variant<sinks::Store, sinks::Quantize, sinks::QuantizeStatic>;
 
 // `rows` by `cols` values, which are rounded to `dtype` between the producer and the sink.

@@ -15,7 +15,8 @@ enum class Packing : uint8_t {
 inline constexpr int kSwizzleRows = 128;
 inline constexpr int kSwizzleBlockBytes = 512;
 
-// Swizzled, `rows.stride` steps over 128 rows. Unless strided, `group_stride` steps over four groups.
+// Swizzled, `rows.stride` steps over 128 rows, and a gap counts the rows that pad a matrix.
+// Unless strided, `group_stride` steps over four groups.
 struct ScaleView {
   SideRows rows;
   int64_t group_stride = 0;
@@ -34,6 +35,7 @@ struct ScaleView {
     if (packing == Packing::kStrided) return strided_at(row, group);
     const int in_word = static_cast<int>(group) & 3;
     if (packing == Packing::kWords) return rows.at(row) + (group >> 2) * group_stride + in_word;
+    if (__builtin_expect(!rows.is_dense(), 0)) row += rows.batches[0].offset(row);
     const int low = static_cast<int>(row);
     const int in_block = (low & 31) * 16 + (low >> 5 & 3) * 4 + in_word;
     return rows.data + (row >> 7) * rows.stride + (group >> 2) * kSwizzleBlockBytes + in_block;
@@ -66,12 +68,8 @@ struct ScaleView {
     store(at(row, group), group == groups - 1, stored);
   }
 
-  // Swizzled padding belongs to no row, so it is written even beside a row that is left alone.
   QUANTOPS_INLINE void store_skipped(int64_t row, int64_t group, const RowMask& mask) const {
-    if (mask.fills)
-      store(row, group, mask.skipped_scale);
-    else if (packing == Packing::kSwizzled && group == groups - 1)
-      clear_spare_bytes(at(row, group));
+    if (mask.fills) store(row, group, mask.skipped_scale);
   }
 
   // What codes are multiplied by. Only NVFP4 has E4M3 scales.
@@ -85,13 +83,21 @@ struct ScaleView {
 // Bytes of a scale tensor that belong to no row and have to be zero, in pieces that one thread clears.
 class ScalePadding {
  public:
-  // The rows that fill up the last 128 of a swizzled layout, as 16-byte pieces of four rows each.
-  static ScalePadding of_swizzled(const ScaleView& scales, int64_t rows) {
+  // The rows that fill up the last 128 of each swizzled matrix, as 16-byte pieces of four rows each. A row's
+  // last group clears the bytes after it, so those are needed only if `leaves_rows_alone`.
+  static ScalePadding of_swizzled(const ScaleView& scales, int64_t matrices, int64_t matrix_rows,
+                                  bool leaves_rows_alone) {
+    const int64_t bands = ceil_div(matrix_rows, kSwizzleRows);
     ScalePadding padding;
-    padding.used_rows_ = static_cast<int>(rows % kSwizzleRows);
-    if (padding.used_rows_ == 0) return padding;
-    padding.first_ = scales.rows.data + rows / kSwizzleRows * scales.rows.stride;
-    padding.pieces_ = scales.rows.stride / 16;
+    padding.used_rows_ = static_cast<int>(matrix_rows % kSwizzleRows);
+    padding.used_groups_ = static_cast<int>(scales.groups % 4);
+    padding.band_bytes_ = scales.rows.stride;
+    padding.by_band_bytes_ = Divider64(at_least<int64_t>(scales.rows.stride, 1));
+    padding.first_ = scales.rows.data;
+    padding.pitch_ = (bands - 1) * scales.rows.stride;
+    padding.row_pieces_ = padding.used_rows_ == 0 ? 0 : matrices * scales.rows.stride / 16;
+    const bool has_spare_bytes = leaves_rows_alone && padding.used_groups_ != 0;
+    padding.pieces_ = padding.row_pieces_ + (has_spare_bytes ? matrices * bands * kPiecesPerBlock : 0);
     return padding;
   }
 
@@ -113,7 +119,8 @@ class ScalePadding {
       if (byte < gap_bytes_) first_[static_cast<uint64_t>(piece) / kPiecesPerGap * pitch_ + byte] = 0;
       return;
     }
-    char* start = first_ + 16 * piece;
+    if (piece >= row_pieces_) return clear_spare_bytes(piece - row_pieces_);
+    char* start = first_ + (by_band_bytes_.divide(16 * piece) + 1) * pitch_ + 16 * piece;
     const bool is_aligned = reinterpret_cast<uintptr_t>(start) % 4 == 0;
     for (int word = 0; word < 4; ++word) {
       if ((static_cast<int>(piece) & 31) + 32 * word < used_rows_) continue;
@@ -127,10 +134,20 @@ class ScalePadding {
 
  private:
   static constexpr int kPiecesPerGap = 16;  // a gap is at most three floats
+  static constexpr int kPiecesPerBlock = kSwizzleBlockBytes / 16;
+
+  // They lie in the last block of each 128 rows.
+  QUANTOPS_INLINE void clear_spare_bytes(uint64_t piece) const {
+    char* block = first_ + (piece / kPiecesPerBlock + 1) * band_bytes_ - kSwizzleBlockBytes;
+    for (int byte = 0; byte < 16; ++byte) {
+      if (byte % 4 >= used_groups_) block[piece % kPiecesPerBlock * 16 + byte] = 0;
+    }
+  }
 
   char* first_ = nullptr;
-  int64_t pieces_ = 0, pitch_ = 0;
-  int used_rows_ = 0, gap_bytes_ = 0;
+  int64_t pieces_ = 0, row_pieces_ = 0, pitch_ = 0, band_bytes_ = 0;
+  Divider64 by_band_bytes_;
+  int used_rows_ = 0, used_groups_ = 0, gap_bytes_ = 0;
 };
 
 // Which values share a scale: tiles of `tile_rows` by `tile_cols`, which never cross a batch.

@@ -80,42 +80,55 @@ struct Broadcast {
   QUANTOPS_INLINE bool is_present() const { return rows.data != nullptr; }
 };
 
-// NVFP4's global scale: one float32, one for each row, or absent.
+// NVFP4's global scale: a float32 for each row, which rows may share, or absent.
 struct GlobalScale {
-  const char* data = nullptr;
-  int64_t stride = 0;
+  SideRows rows;
 
-  QUANTOPS_INLINE const char* address(int64_t row) const { return data + row * stride; }
+  QUANTOPS_INLINE bool is_present() const { return rows.data != nullptr; }
+
   QUANTOPS_INLINE float at(int64_t row) const {
-    return data ? *reinterpret_cast<const float*>(address(row)) : 1.0f;
+    const char* address = rows.at(row);
+    return is_present() ? *reinterpret_cast<const float*>(address) : 1.0f;
+  }
+};
+
+// A contiguous tensor of int32 or int64, or absent.
+struct Integers {
+  const void* data = nullptr;
+  bool is_wide = false;
+
+  QUANTOPS_INLINE bool is_present() const { return data != nullptr; }
+
+  QUANTOPS_INLINE int64_t operator[](int64_t index) const {
+    return is_wide ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
   }
 };
 
 // Which rows of a mixture-of-experts buffer are in use.
 struct RowMask {
-  const void* expert_ids = nullptr;  // -1 skips `expert_step` rows
-  const void* row_counts = nullptr;  // how many of each batch's rows are used
+  Integers expert_ids;  // -1 skips `expert_step` rows
   Divider64 expert_step;
+  Integers row_counts;  // how many of each batch's rows are used
   Divider64 batch_divider;
   int64_t batch_rows = 0;
-  bool has_wide_ids = false;
-  bool has_wide_counts = false;
+  Integers token_ids;  // one for each row, which is skipped unless that is one of `tokens`
+  uint64_t tokens = 0;
+  Integers used_rows;  // with token ids: one count for the whole buffer
   // Skipped rows get zero bytes, and `skipped_scale` for scales. Otherwise they are left alone.
   bool fills = false;
   uint32_t skipped_scale = 0;
 
-  QUANTOPS_INLINE bool is_present() const { return expert_ids != nullptr || row_counts != nullptr; }
+  QUANTOPS_INLINE bool has_ids() const { return expert_ids.is_present() || token_ids.is_present(); }
+  QUANTOPS_INLINE bool is_present() const { return has_ids() || row_counts.is_present(); }
 
   QUANTOPS_INLINE bool skips(int64_t row) const {
-    if (expert_ids && read(expert_ids, has_wide_ids, expert_step.divide(row)) == -1) return true;
-    if (!row_counts) return false;
+    if (expert_ids.is_present() && expert_ids[expert_step.divide(row)] == -1) return true;
+    if (token_ids.is_present())
+      return static_cast<uint64_t>(token_ids[row]) >= tokens ||
+             (used_rows.is_present() && row >= used_rows[0]);
+    if (!row_counts.is_present()) return false;
     const int64_t batch = batch_divider.divide(row);
-    return row - batch * batch_rows >= read(row_counts, has_wide_counts, batch);
-  }
-
- private:
-  static QUANTOPS_INLINE int64_t read(const void* values, bool is_wide, int64_t index) {
-    return is_wide ? static_cast<const int64_t*>(values)[index] : static_cast<const int32_t*>(values)[index];
+    return row - batch * batch_rows >= row_counts[batch];
   }
 };
 

@@ -36,6 +36,8 @@ TALL, WIDE = [(256, 256), (512, 384)], [(10, 3072), (14, 6144)]
 # A dimension and shapes for each further way in which other tensors follow the first one's shards.
 DYNAMIC_CUTS = {
     "gelu_tanh_and_mul-expert_step": (-2, UNEVEN),
+    "gelu_and_mul-sorted_rows": (-2, UNEVEN),
+    "quantize_groups-experts": (-2, TALL),
     "fp4_dequantize-nvfp4_linear": (-2, EVEN),
     "act_and_mul_quantize-row_counts": (-2, UNEVEN),
     "quantize_groups-mxfp8_swizzled": (-2, TALL),

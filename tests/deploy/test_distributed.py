@@ -14,7 +14,7 @@ from tests.support.catalog import SAMPLES
 
 
 def rows_are_independent(sample):
-    return not sample.shares_scales or "tiles" in sample.operator
+    return (not sample.shares_scales or "tiles" in sample.operator) and sample.operator != "gather_quantize"
 
 
 def column_groups_are_independent(sample):
@@ -29,7 +29,7 @@ def column_groups_are_independent(sample):
         and arguments.get("activation") != "swiglu_oai"
         and arguments.get("up") is None
     )
-    flat_scale = arguments.get("layout") == "swizzled" or "sfVecSize" in arguments
+    flat_scale = "swizzled" in (arguments.get("layout") or "") or "sfVecSize" in arguments
     return not (whole_rows or reduced or halves or flat_scale)
 
 

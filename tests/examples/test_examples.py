@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from examples import decoder_layer, demo, dit_block, fp8_mlp
+from examples import decoder_layer, demo, dit_block, fp8_mlp, moe_layer
 
 EXAMPLES = Path(demo.__file__).parent
 
@@ -66,6 +66,12 @@ def test_block_matches_float32(example, batch, tokens, width, device):
 def test_block_matches_float32_at_full_width(example):
     torch.manual_seed(0)
     assert example.error_against_float32(1, 256, example.WIDTH, "cuda") < example.ERROR_BOUND
+
+
+@pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 8, 2), (5, 3, 3), (70, 16, 4)])
+def test_moe_layer_matches_float32(tokens, experts, top_k, device):
+    torch.manual_seed(0)
+    assert moe_layer.error_against_float32(tokens, experts, top_k, 512, 384, device) < fp8_mlp.ERROR_BOUND
 
 
 def test_perplexity_names_a_missing_text(tmp_path):

@@ -22,7 +22,7 @@ from .fusions import (
     layer_norm_quantize,
     rms_norm_quantize,
 )
-from .groups import dequantize_groups, quantize_groups
+from .groups import dequantize_groups, gather_quantize, quantize_groups
 from .norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .residual import diffusion_residual_gate_add, residual_gate_add
 from .rotary import qk_norm_rope, rope
@@ -48,6 +48,7 @@ __all__ = [
     "dynamic_quantize_symmetric",
     "fp4_dequantize",
     "fp4_quantize",
+    "gather_quantize",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "layer_norm",

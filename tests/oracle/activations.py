@@ -60,13 +60,16 @@ def act_and_mul(x, activation, limit=None, expert_ids=None, expert_step=1, row_c
     return _bounded_product(activation, gate, up + 1 if is_oai else up, x.dtype)
 
 
-def silu_and_mul(input, expert_ids=None, expert_step=1):
-    return act_and_mul(input, "silu", None, expert_ids, expert_step)
+def _with_sglang_signature(activation):
+    def gated(
+        input, expert_ids=None, expert_step=1,
+        *, sorted_token_ids=None, num_tokens_post_padded=None, num_valid_tokens=0,
+    ):  # fmt: skip
+        sorting = sorted_token_ids, num_tokens_post_padded, num_valid_tokens
+        skipped = skipped_rows(input.shape[:-1], expert_ids, expert_step, None, *sorting)
+        return act_and_mul(input, activation, None, np.where(skipped, -1, 0))
+
+    return gated
 
 
-def gelu_and_mul(input, expert_ids=None, expert_step=1):
-    return act_and_mul(input, "gelu", None, expert_ids, expert_step)
-
-
-def gelu_tanh_and_mul(input, expert_ids=None, expert_step=1):
-    return act_and_mul(input, "gelu_tanh", None, expert_ids, expert_step)
+silu_and_mul, gelu_and_mul, gelu_tanh_and_mul = map(_with_sglang_signature, ("silu", "gelu", "gelu_tanh"))

@@ -1,5 +1,6 @@
 """Quantization in groups along the last dimension, for the five named formats."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from . import layouts, scales
 from .affine import quantize
 from .elements import E2M1, E4M3, E5M2, INT8, Element, pack_nibbles, unpack_nibbles, zero_where
 from .floats import BF16, F32, ieee, largest_magnitude, widen
+from .skipping import outside, skipped_rows
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,47 @@ def per_row_global_scale(global_scale, leading):
     if global_scale is None:
         return F32(1)
     global_scale = widen(global_scale)
-    return global_scale.reshape(()) if global_scale.size == 1 else global_scale.reshape(*leading, 1)
+    if global_scale.size == 1:
+        return global_scale.reshape(())
+    return global_scale.reshape(*leading, 1) if global_scale.size == math.prod(leading) else global_scale
+
+
+def scale_mask(rows, width, format, group_size, layout):
+    """The elements of a scale tensor that belong to the rows marked in `rows`."""
+    groups = group_count(width, group_size or FORMATS[format].group_size)
+    marked = np.broadcast_to(rows[..., None], (*rows.shape, groups)).astype(np.uint8)
+    return layouts.lay_out(marked, layout) != 0
+
+
+def quantize_groups(
+    x, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
+    *, static_scale=None, row_counts=None,
+):  # fmt: skip
+    skipped = skipped_rows(x.shape[:-1], row_counts=row_counts)
+    return quantize_live_rows(x, skipped, format, group_size, layout, scale_rule, global_scale, static_scale)
+
+
+def gather_quantize(
+    x, row_indices, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
+    *, static_scale=None,
+):  # fmt: skip
+    skipped = outside(row_indices, len(x))
+    rows = np.concatenate([x, np.zeros((1, x.shape[1]), x.dtype)])[np.where(skipped, -1, row_indices)]
+    return quantize_live_rows(
+        rows, skipped, format, group_size, layout, scale_rule, global_scale, static_scale
+    )
+
+
+def quantize_live_rows(x, skipped, format, group_size, layout, *options):
+    q, scale = _quantize(x, format, group_size, layout, *options)
+    if scale.ndim:
+        scale = scale.copy()
+        scale[scale_mask(skipped, x.shape[-1], format, group_size, layout)] = 0
+    return zero_where(skipped[..., None], q), scale
 
 
 @ieee
-def quantize_groups(
-    x, format, group_size=None, layout="row", scale_rule=None, global_scale=None, *, static_scale=None
-):
+def _quantize(x, format, group_size, layout, scale_rule, global_scale, static_scale):
     spec = FORMATS[format]
     if static_scale is not None:
         scale = widen(static_scale).reshape(()).copy()

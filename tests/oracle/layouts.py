@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 COLUMN_LAYOUTS = ("column", "column_tma", "packed_tma")
+MATRIX_LAYOUTS = (*COLUMN_LAYOUTS, "swizzled_batched")
 
 
 def ceil_div(n, k):
@@ -37,6 +38,11 @@ def lay_out(scales, layout):
         flat = np.zeros(round_up(rows, 128) * round_up(groups, 4), scales.dtype)
         flat[swizzled_positions(rows, groups)] = scales.reshape(rows, groups)
         return flat
+    if layout == "swizzled_batched":
+        *batch, rows, _ = scales.shape
+        padded = np.zeros((*batch, round_up(rows, 128) * round_up(groups, 4)), scales.dtype)
+        padded[..., swizzled_positions(rows, groups)] = scales
+        return padded.reshape(*batch, round_up(rows, 128), round_up(groups, 4))
     return scales
 
 
@@ -45,6 +51,9 @@ def gather(stored, layout, leading, groups):
     rows = math.prod(leading)
     if layout == "packed_tma":
         return np.ascontiguousarray(stored).view(np.uint8)[..., :groups]
+    if layout.startswith("swizzled") and stored.ndim > 1:
+        matrices = stored.reshape(*leading[:-1], math.prod(stored.shape[-2:]))
+        return matrices[..., swizzled_positions(leading[-1], groups)]
     if layout == "swizzled":
         return stored[swizzled_positions(rows, groups)].reshape(*leading, groups)
     if stored.ndim == 1 and stored.size == rows * groups:

@@ -66,6 +66,23 @@ def calls_along_rows(new, rows, width):
     yield call("dynamic_quantize_mxfp4", x, width, True)
 
 
+def calls_on_experts(new, rows, width):
+    x, gates = new(2, rows, width), new(2, rows, 2 * width)
+    counts = torch.tensor([rows - 1, 1], device=x.device)
+    static_scale = new(1, dtype=torch.float32).abs()
+    producers = [
+        functools.partial(call, "gather_quantize", x[0], counts),
+        functools.partial(call, "quantize_groups", x, row_counts=counts),
+        functools.partial(call, "act_quantize", x, "gelu", row_counts=counts),
+    ]
+    for function in ("silu", "swiglu_oai"):
+        yield call("act_and_mul", gates, function, row_counts=counts)
+        producers.append(functools.partial(call, "act_and_mul_quantize", gates, function, row_counts=counts))
+    for quantizer in producers:
+        yield from (quantizer(*options) for options in format_options())
+        yield from (quantizer(format, static_scale=static_scale) for format in ANY_GROUP_FORMATS)
+
+
 def other_calls(new, dtype):
     x = new(2, 9, 256)
     yield from (call("residual_gate_add", x, x, new(256, dtype=gate)) for gate in (dtype, torch.float32))
@@ -101,6 +118,7 @@ def recipes():
     for dtype, placement in itertools.product(data.FLOAT_DTYPES, PLACEMENTS):
         for rows, width in sizes:
             yield functools.partial(calls_along_rows, rows=rows, width=width), dtype, placement
+        yield functools.partial(calls_on_experts, rows=3, width=1024), dtype, placement
         yield functools.partial(other_calls, dtype=dtype), dtype, placement
 
 

@@ -197,7 +197,10 @@ def test_views_are_written_in_place():
     ]
 
 
-@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+# Swizzled scales are contiguous by definition.
+@pytest.mark.parametrize(
+    "sample", [s for s in SAMPLES if s.call().arguments.get("layout") != "swizzled_batched"], ids=str
+)
 def test_rows_with_two_strides_are_never_copied(sample):
     dense = sample.call(rows=16)
     strided = dense.replace(**{k: place(v, "batch_gaps") for k, v in dense.inputs.items() if v.dim() > 2})

@@ -9,7 +9,8 @@ import torch
 
 from tests import oracle
 from tests.oracle import fusions, layouts
-from tests.oracle.skipping import skipped_rows
+from tests.oracle.groups import scale_mask
+from tests.oracle.skipping import outside, skipped_rows
 
 from .asserts import assert_matches
 from .convert import numpy_dtype, to_numpy, torch_dtype
@@ -33,6 +34,7 @@ RESULTS = {
     "dynamic_quantize_asymmetric": (*_QUANTIZED, "offset"),
     "dynamic_quantize_mxfp4": _QUANTIZED,
     "quantize_groups": _QUANTIZED,
+    "gather_quantize": _QUANTIZED,
     "dequantize_groups": _OUTPUT,
     "quantize_tiles": _QUANTIZED,
     "dequantize_tiles": _OUTPUT,
@@ -200,21 +202,22 @@ class Call:
 
     def skipped(self):
         """For each result, a mask of the elements in skipped rows."""
-        gating = {
-            k: _for_oracle(v) for k, v in self.arguments.items() if k.startswith(("expert_", "row_counts"))
-        }
-        if not gating:
+        given = self.arguments
+        gating = {k: _for_oracle(given[k]) for k in inspect.signature(skipped_rows).parameters if k in given}
+        *leading, width = self.args[0].shape or (1,)
+        if "row_indices" in given:
+            rows = outside(to_numpy(given["row_indices"]), *leading)
+        elif gating:
+            rows = skipped_rows(tuple(leading), **gating)
+        else:
             return [np.False_] * len(self.result_names)
-        *leading, width = self.args[0].shape
-        rows = skipped_rows(tuple(leading), **gating)
         masks = [rows[..., None]]
-        if self.arguments.get("static_scale") is not None:
+        if given.get("static_scale") is not None:
             masks.append(np.False_)
-        elif "format" in self.arguments:
-            options = (self.arguments[name] for name in ("format", "group_size", "layout"))
-            masks.append(
-                fusions.scale_mask(rows, width // (2 if self.arguments["up"] is None else 1), *options)
-            )
+        elif "format" in given:
+            is_halved = "up" in given and given["up"] is None
+            options = (given[name] for name in ("format", "group_size", "layout"))
+            masks.append(scale_mask(rows, width // (2 if is_halved else 1), *options))
         return masks
 
     def buffers(self, placement=None):

@@ -109,6 +109,21 @@ class Inputs:
     def row_counts(self):
         return self.integers([self.rows, self.rows // 2, 0])
 
+    def sorted_rows(self):
+        return {
+            "sorted_token_ids": self.integers(np.resize([2, 0, 9, 1, -1], self.rows)),
+            "num_tokens_post_padded": self.integers([self.rows - 1], torch.int64),
+            "num_valid_tokens": 9,
+        }
+
+    def tokens(self):
+        return self.noise(5, self.width)
+
+    def token_indices(self, *batch, dtype=torch.int32):
+        return self.integers(
+            np.resize(np.roll([4, 0, 5, 2, -1, 1, 1], self.seed), (*batch, self.rows)), dtype
+        )
+
     def group_quant(self, q_dtype, scale_dtype, layout, group_size, limit, ue8m0=False):
         groups = layouts.ceil_div(self.width, group_size * (4 if scale_dtype == torch.int32 else 1))
         q = torch.zeros(self.rows, self.width, dtype=q_dtype, device=self.device)
@@ -116,8 +131,9 @@ class Inputs:
         return self.x(), q, scale, group_size, 1e-10, -limit, limit, ue8m0
 
     def quantized_groups(self, format, group_size=None, layout="row", global_scale=None):
+        x = self.batch() if layout == "swizzled_batched" else self.x()
         rule = "ceil" if layout == "packed_tma" else None
-        quantizer = call("quantize_groups", self.x(), format, group_size, layout, rule, global_scale)
+        quantizer = call("quantize_groups", x, format, group_size, layout, rule, global_scale)
         return *oracle_results(quantizer, self.device), format, group_size, layout, global_scale, self.dtype
 
     def quantized_fp4(self, *format):
@@ -179,7 +195,11 @@ SAMPLES = (
         plain=lambda m: (m.gate_and_up(),),
         expert_ids=lambda m: (m.gate_and_up(), m.expert_ids()),
     ),
-    *_samples("gelu_and_mul", plain=lambda m: (m.gate_and_up(),)),
+    *_samples(
+        "gelu_and_mul",
+        plain=lambda m: (m.gate_and_up(),),
+        sorted_rows=lambda m: (m.gate_and_up(), m.expert_ids(), 2, m.sorted_rows()),
+    ),
     *_samples(
         "gelu_tanh_and_mul",
         plain=lambda m: (m.batch(2),),
@@ -246,6 +266,26 @@ SAMPLES = (
         mxfp4=lambda m: (m.x(), "mxfp4", None, "row", "even"),
         nvfp4_swizzled=lambda m: (m.x(), "nvfp4", None, "swizzled", None, m.global_scale(1)),
         static=lambda m: (m.x(), "int8", m.static(1, dtype=m.dtype)),
+        experts=lambda m: (
+            m.batch(),
+            "nvfp4",
+            None,
+            "swizzled_batched",
+            None,
+            m.global_scale(3, 1, 1),
+            {"row_counts": m.row_counts()},
+        ),
+    ),
+    *_samples(
+        "gather_quantize",
+        fp8=lambda m: (m.tokens(), m.token_indices(), "fp8"),
+        experts=lambda m: (
+            m.tokens(),
+            m.token_indices(3, dtype=torch.int64),
+            "mxfp8",
+            None,
+            "swizzled_batched",
+        ),
     ),
     *_samples(
         "dequantize_groups",
@@ -254,6 +294,7 @@ SAMPLES = (
         mxfp8_packed=lambda m: m.quantized_groups("mxfp8", None, "packed_tma"),
         mxfp4=lambda m: m.quantized_groups("mxfp4"),
         nvfp4_swizzled=lambda m: m.quantized_groups("nvfp4", None, "swizzled", m.global_scale(1)),
+        experts=lambda m: m.quantized_groups("nvfp4", None, "swizzled_batched", m.global_scale(3, 1, 1)),
         static=lambda m: (m.x(E4M3), m.positive(), "fp8", None, "row", None, m.dtype),
     ),
     *_samples(
@@ -273,6 +314,7 @@ SAMPLES = (
         "act_quantize",
         silu_fp8=lambda m: (m.x(), "silu", "fp8"),
         relu2_nvfp4=lambda m: (m.x(), "relu2", "nvfp4", None, "swizzled", None, m.global_scale(1)),
+        row_counts=lambda m: (m.batch(), "relu2", "int8", -1, {"row_counts": m.row_counts()}),
         static=lambda m: (m.x(), "gelu_tanh", "fp8", m.static()),
     ),
     *_samples(

@@ -2,7 +2,7 @@
 
 from tests.oracle.groups import FORMATS
 
-LAYOUTS = ("row", "column", "column_tma", "packed_tma", "swizzled")
+LAYOUTS = ("row", "column", "column_tma", "packed_tma", "swizzled", "swizzled_batched")
 FP4_FORMATS = ("mxfp4", "nvfp4")
 ANY_GROUP_FORMATS = ("fp8", "int8")
 
@@ -28,7 +28,7 @@ def width_for(format, width):
 def fits(format, layout, rule):
     if layout == "packed_tma":
         return rule not in ("exact", "nvfp4")
-    return layout != "swizzled" or format not in ANY_GROUP_FORMATS
+    return not layout.startswith("swizzled") or format not in ANY_GROUP_FORMATS
 
 
 def options_of(format):

@@ -7,7 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 from tests.oracle.groups import FORMATS
-from tests.oracle.layouts import COLUMN_LAYOUTS, ceil_div
+from tests.oracle.layouts import MATRIX_LAYOUTS, ceil_div
 
 from . import data, formats
 from .calls import call, call_from
@@ -59,7 +59,13 @@ class _Draws:
         return data.tensor(values, dtype or self.pick(torch.int32, torch.int64), self.device)
 
     def global_scale(self, leading):
-        return self.values(self.pick((), (1,), (math.prod(leading),), (*leading, 1)), torch.float32).abs()
+        shape = self.pick((), (1,), (math.prod(leading),), (*leading, 1), (*self.broadcast(leading), 1))
+        return self.values(shape, torch.float32).abs()
+
+    def counted(self, shape, options):
+        if len(shape) != 3 or self.pick(False, True):
+            return options
+        return options | {"row_counts": self.integers(shape[:1], range(-1, shape[1] + 2))}
 
     def format(self):
         """A shape, and the format arguments that suit it, by name."""
@@ -69,7 +75,7 @@ class _Draws:
         format = self.pick(*FORMATS)
         options = self.pick(*formats.options_of(format))
         shape = self.shape(
-            2 if options["layout"] in COLUMN_LAYOUTS else 1,
+            2 if options["layout"] in MATRIX_LAYOUTS else 1,
             multiple=2 if format in formats.FP4_FORMATS else 1,
         )
         sizes = (
@@ -91,9 +97,8 @@ class _Draws:
 
     def gated(self, shape, options):
         options = options | {"limit": self.pick(None, 0.0, 0.7, 7.0), "up": self.perhaps(self.values, shape)}
-        if len(shape) == 3 and self.pick(True, False):
-            options["row_counts"] = self.integers(shape[:1], range(-1, shape[1] + 2))
-        else:
+        options = self.counted(shape, options)
+        if "row_counts" not in options or self.pick(False, False, True):
             options["expert_ids"], options["expert_step"] = self.experts(shape)
         x = self.gate_and_up(shape) if options["up"] is None else self.values(shape)
         return x, self.pick(*formats.GATED_ACTIVATIONS), options
@@ -136,7 +141,14 @@ class _Draws:
 
     def silu_and_mul(self):
         shape = self.shape()
-        return self.gate_and_up(shape), *self.experts(shape)
+        rows, (expert_ids, step), sorting = math.prod(shape[:-1]), self.experts(shape), {}
+        if expert_ids is not None and self.pick(False, True):
+            sorting = {
+                "sorted_token_ids": self.integers((rows + self.pick(0, 2),), range(-1, 9)),
+                "num_tokens_post_padded": self.integers(self.pick((), (1,)), range(-1, rows + 2)),
+                "num_valid_tokens": self.pick(7, 0, -1, 2**40),
+            }
+        return self.gate_and_up(shape), expert_ids, step, sorting
 
     gelu_and_mul = gelu_tanh_and_mul = silu_and_mul
 
@@ -197,7 +209,16 @@ class _Draws:
 
     def quantize_groups(self):
         shape, format = self.format()
-        return self.values(shape), format
+        return self.values(shape), self.counted(shape, format)
+
+    def gather_quantize(self):
+        (*leading, width), format = self.format()
+        tokens = self.pick(3, 1, 0)
+        return (
+            self.values((tokens, width)),
+            self.integers(leading, [*range(-1, tokens + 1), 2**31 - 1]),
+            format,
+        )
 
     def dequantize_groups(self):
         quantizer = call_from("quantize_groups", self.quantize_groups())
@@ -222,7 +243,7 @@ class _Draws:
 
     def act_quantize(self):
         shape, format = self.format()
-        return self.values(shape), self.pick(*formats.ACTIVATIONS), format
+        return self.values(shape), self.pick(*formats.ACTIVATIONS), self.counted(shape, format)
 
     def act_and_mul(self):
         return self.gated(self.shape(), {})

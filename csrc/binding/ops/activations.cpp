@@ -27,15 +27,41 @@ void act(Call& call, const Tensor& x, std::string_view name) {
   store_activation(call, x, checked_name(call, "activation", name, Activations{}));
 }
 
-void act_quantize(Call& call, const Tensor& x, std::string_view name, FormatArguments format) {
+void act_quantize(Call& call, const Tensor& x, std::string_view name, FormatArguments format,
+                  Keyword<const Tensor*> row_counts) {
   check_floats(call, "x", x, 1);
   const Activation activation = checked_name(call, "activation", name, Activations{});
+  check_row_counts(call, row_counts.value, x);
   const GroupSink sink(call, x.sym_sizes(), format);
   if (!call.start()) return;
   Job job = job_over(x);
   job.producer = producers::Activate{as_rows(call, x, Access::kRead), activation};
+  job.mask = as_row_mask(call, row_counts.value, x);
   sink.run(job);
 }
+
+// SGLang's description of rows that were sorted by expert and padded.
+struct SortedRows {
+  static constexpr const char* kKeywords =
+      "Tensor? sorted_token_ids=None, Tensor? num_tokens_post_padded=None, SymInt num_valid_tokens=0";
+
+  static SortedRows unbox(ArgumentReader& reader) {
+    return {reader.keyword<const Tensor*>(), reader.keyword<const Tensor*>(), reader.keyword<SymInt>()};
+  }
+
+  void check(const Call& call, const Tensor& x) const {
+    check_ids(call, "sorted_token_ids", *token_ids, x, 1);
+    if (used_rows == nullptr)
+      call.fail("expected num_tokens_post_padded to be a tensor with sorted_token_ids, got None");
+    check_integers(call, "num_tokens_post_padded", *used_rows);
+    if (!holds(used_rows->sym_numel().sym_eq(1)))
+      call.fail("expected num_tokens_post_padded to have 1 element, got shape ", used_rows->sym_sizes());
+  }
+
+  const Tensor* token_ids = nullptr;
+  const Tensor* used_rows = nullptr;
+  SymInt tokens = 0;
+};
 
 struct Gating {
   static constexpr const char* kSchema =
@@ -53,6 +79,7 @@ struct Gating {
   int64_t expert_step;
   const Tensor* row_counts = nullptr;
   const Tensor* up = nullptr;
+  SortedRows sorted = {};
 };
 
 class GatedActivation {
@@ -69,21 +96,10 @@ class GatedActivation {
     }
     if (gating.limit) limit_ = checked_non_negative(call, "limit", *gating.limit);
     gating_.expert_step = checked_size(call, "expert_step", gating.expert_step);
-    if (gating.expert_ids != nullptr) {
-      check_dtype(call, "expert_ids", gating.expert_ids->scalar_type(), {at::kInt, at::kLong});
-      const SymInt rows = rows_of(x.sym_sizes()), ids = gating.expert_ids->sym_numel();
-      const SymInt needed = ceil_div(rows, gating_.expert_step);
-      // torch.export can prove the product but not the quotient, and only real sizes can overflow it.
-      if (!holds(rows.is_symbolic() ? (ids * gating_.expert_step).sym_ge(rows) : ids.sym_ge(needed))) {
-        call.fail("expected expert_ids to have ", needed, " or more elements, got ", ids);
-      }
-    }
-    if (gating.row_counts != nullptr) {
-      check_dtype(call, "row_counts", gating.row_counts->scalar_type(), {at::kInt, at::kLong});
-      if (x.dim() != 3)
-        call.fail("expected x to be [experts, rows, width] with row_counts, got shape ", x.sym_sizes());
-      check_shape(call, "row_counts", *gating.row_counts, {x.sym_size(0)});
-    }
+    if (gating.expert_ids != nullptr)
+      check_ids(call, "expert_ids", *gating.expert_ids, x, gating_.expert_step);
+    check_row_counts(call, gating.row_counts, x);
+    if (gating.sorted.token_ids != nullptr) gating.sorted.check(call, x);
   }
 
   Shape shape() const { return gating_.up ? shape_of(x_) : with_last(x_.sym_sizes(), x_.sym_size(-1) / 2); }
@@ -101,8 +117,9 @@ class GatedActivation {
     } else {
       job.producer = apart(*gating_.up);
     }
-    job.mask = as_row_mask(call_, gating_.expert_ids, gating_.expert_step, gating_.row_counts,
-                           gating_.row_counts != nullptr ? x_.size(1) : 0);
+    job.mask = as_row_mask(call_, {gating_.expert_ids, gating_.expert_step, gating_.row_counts,
+                                   gating_.row_counts != nullptr ? x_.size(1) : 0, gating_.sorted.token_ids,
+                                   gating_.sorted.tokens.expect_int(), gating_.sorted.used_rows});
     sink.run(job);
   }
 
@@ -127,8 +144,11 @@ class GatedActivation {
 };
 
 template <class Function>
-void function_and_mul(Call& call, const Tensor& input, const Tensor* expert_ids, int64_t expert_step) {
-  GatedActivation(call, "input", input, Function::kId, {std::nullopt, expert_ids, expert_step}).store();
+void function_and_mul(Call& call, const Tensor& input, const Tensor* expert_ids, int64_t expert_step,
+                      SortedRows sorted) {
+  Gating gating = {std::nullopt, expert_ids, expert_step};
+  if (expert_ids != nullptr && sorted.token_ids != nullptr) gating.sorted = std::move(sorted);
+  GatedActivation(call, "input", input, Function::kId, gating).store();
 }
 
 void act_and_mul(Call& call, const Tensor& x, std::string_view name, Gating gating) {
@@ -145,7 +165,7 @@ void act_and_mul_quantize(Call& call, const Tensor& x, std::string_view name, Fo
 template <class Function>
 Operator gated_operator(const char* name) {
   return {name,
-          "Tensor input, Tensor? expert_ids=None, int expert_step=1",
+          {"Tensor input, Tensor? expert_ids=None, int expert_step=1", SortedRows::kKeywords},
           {"output"},
           boxed(function_and_mul<Function>),
           gated_derivative<Function>};
@@ -163,8 +183,10 @@ TORCH_LIBRARY_FRAGMENT(quantops, library) {
   const std::string format = c10::str(", ", FormatArguments::kSchema),
                     gating = c10::str(", ", Gating::kSchema);
   define(library, {"act", input, {"output"}, boxed(act), act_derivative});
-  define(library,
-         {"act_quantize", {input + format, FormatArguments::kKeywords}, {"q", "scale"}, boxed(act_quantize)});
+  define(library, {"act_quantize",
+                   {input + format, c10::str(FormatArguments::kKeywords, ", Tensor? row_counts=None")},
+                   {"q", "scale"},
+                   boxed(act_quantize)});
   define(library, {"act_and_mul",
                    {input + gating, Gating::kKeywords},
                    {"output"},

@@ -28,8 +28,8 @@ DType checked_scale_type(const Call& call, const FormatSpec& format, Layout layo
   }
   if (layout == Layout::kPackedTma) {
     check_dtype(call, "scale, for layout 'packed_tma',", dtype, {at::kInt});
-  } else if (layout == Layout::kSwizzled) {
-    check_dtype(call, "scale, for layout 'swizzled',", dtype, {at::kByte, at::kFloat8_e8m0fnu});
+  } else if (is_swizzled(layout)) {
+    check_dtype(call, "scale, for a swizzled layout,", dtype, {at::kByte, at::kFloat8_e8m0fnu});
   } else {
     check_dtype(call, "scale", dtype, {scale_dtype_of(format), at::kByte, at::kFloat8_e8m0fnu});
   }
@@ -77,6 +77,7 @@ void dequantize_groups(Call& call, const Tensor& q, const Tensor& scale, std::st
   const int64_t group_size = is_mxfp4 && requested_size ? checked_size(call, "group_size", *requested_size)
                                                         : checked_group_size(call, format, requested_size);
   Layout layout = layout_name ? ScaleLayout::parse(call, *layout_name) : Layout::kRow;
+  if (layout == Layout::kSwizzled && scale.dim() > 1) layout = Layout::kSwizzledBatched;
   const DType element = checked_element(call, format, q.scalar_type());
   const DType scale_type = checked_scale_type(call, format, layout, scale.scalar_type());
   check_dims(call, "q", q, 1);
@@ -110,7 +111,7 @@ void dequantize_groups(Call& call, const Tensor& q, const Tensor& scale, std::st
                                    element,
                                    view,
                                    {1, 1, has_one_scale ? kWholeRow : group_size},
-                                   as_global_scale(call, global_scale)};
+                                   as_global_scale(call, global_scale, q.sizes())};
   sink.run(job);
 }
 

@@ -41,7 +41,7 @@ void fp4_quantize(Call& call, const Tensor& input, const Tensor* global_scale, i
   Job job = job_over(input);
   const Rows x = as_rows(call, input, Access::kRead);
   if (input.scalar_type() == at::kFloat8_e4m3fn)
-    job.producer = producers::LoadE4M3{x, as_global_scale(call, global_scale)};
+    job.producer = producers::LoadE4M3{x, as_global_scale(call, global_scale, input.sizes())};
   else
     job.producer = producers::Load{x};
   sink.run(job);
@@ -61,14 +61,14 @@ void calculate_nvfp4_global_scale(Call& call, const Tensor& input, const Tensor*
               input.sym_sizes());
   }
   if (tokens_per_batch != nullptr) {
-    check_dtype(call, "tokensPerBatch", tokens_per_batch->scalar_type(), {at::kInt, at::kLong});
+    check_integers(call, "tokensPerBatch", *tokens_per_batch);
     check_shape(call, "tokensPerBatch", *tokens_per_batch,
                 {input.dim() == 3 ? input.sym_size(0) : SymInt(1)});
   }
   const Tensor& output = call.result(with_last(input.sym_sizes(), 1), at::kFloat);
   if (!call.start()) return;
   Job job = load_of(call, input);
-  job.mask = as_row_mask(call, nullptr, 1, tokens_per_batch, input.size(-2));
+  job.mask = as_row_mask(call, tokens_per_batch, input);
   job.mask.fills = true;
   job.mask.skipped_scale = to_bits(kLargestFloat);
   sinks::Quantize& sink = quantize_to(job, spec_of(Format::kNvfp4GlobalScale), {});

@@ -41,7 +41,7 @@ void check_angles(const Call& call, const Tensor& q, const Angles& angles) {
               angles.sin.sym_sizes());
   Shape shape(q.sym_sizes().begin(), q.sym_sizes().end() - 2);
   if (angles.positions != nullptr) {
-    check_dtype(call, "positions", angles.positions->scalar_type(), {at::kInt, at::kLong});
+    check_integers(call, "positions", *angles.positions);
     check_broadcasts(call, "positions", *angles.positions, shape);
     shape = {angles.cos.sym_size(0)};
   }

@@ -61,6 +61,10 @@ void fill(const producers::Load& producer, const Place& place, DType dtype, floa
   widen(dtype, producer.x.at(place.row), place.col, place.count, values);
 }
 
+void fill(const producers::Gather& producer, const Place& place, DType dtype, float* values) {
+  widen(dtype, producer.x.at(producer.indices[place.row]), place.col, place.count, values);
+}
+
 void fill(const producers::LoadE4M3& producer, const Place& place, DType, float* values) {
   widen(DType::kE4M3, producer.x.at(place.row), place.col, place.count, values);
   const float factor = producers::e4m3_factor(producer.global_scale, place.row);

@@ -9,6 +9,7 @@
 #include "cuda/shapes/chunks.cuh"
 #include "cuda/shapes/columns.cuh"
 #include "cuda/shapes/heads.cuh"
+#include "cuda/shapes/live_rows.cuh"
 #include "cuda/shapes/long_rows.cuh"
 #include "cuda/shapes/rows.cuh"
 #include "cuda/shapes/spans.cuh"
@@ -49,6 +50,12 @@ cudaError_t launch_pipeline(const Launch& launch) {
       static_assert(IsTransform<Transform, typename Producer::Value>);
       return start(launch, head_kernel<Map, Producer, Transform, Sink>, Transform(launch.job), stages);
     }
+  } else if constexpr (K.shape == kLiveChunks) {
+    return start(launch, live_chunk_kernel<N, K.live_registers(), Map, Producer, Sink>, producer, sink,
+                 Map(launch.job.mask));
+  } else if constexpr (K.shape == kLiveRows) {
+    return start(launch, live_row_kernel<N, K.live_registers(), Map, Producer, Sink>, producer, sink,
+                 Map(launch.job.mask));
   } else if constexpr (K.shape == kSquareLongRows) {
     return start(launch, square_long_rows_kernel<N, Map, Producer>, producer, launch.scratch);
   } else if constexpr (K.shape == kLongRows) {

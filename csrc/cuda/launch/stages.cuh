@@ -40,6 +40,8 @@ auto producer_of(const Job& job) {
   [[maybe_unused]] constexpr auto kType = static_cast<DType>(K.producer.option);
   if constexpr (kKind == kLoad)
     return Load<T, Rows>(job);
+  else if constexpr (kKind == kGather)
+    return Gather<T>(job);
   else if constexpr (kKind == kLoadE4M3)
     return LoadE4M3<Rows>(job);
   else if constexpr (kKind == kActivate)

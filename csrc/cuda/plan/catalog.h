@@ -54,6 +54,7 @@ class Catalog {
  public:
   constexpr Catalog() {
     add_specialised();
+    add_for_experts();
     add_general();
   }
 
@@ -124,6 +125,22 @@ class Catalog {
             {kLoad, {kNorm, NormTerms::kWeight}, {kNorm, NormTerms::kOffsetWeight}}, {kStore},
             {TransformKind::kRope, table});
     }
+  }
+
+  // Kernels that gather tokens, or follow the counts of an expert buffer.
+  constexpr void add_for_experts() {
+    const Set<SinkId> in_chunks =
+        each(kDefaultGroups, kNamed) + each(kSmallGroups, kNamedAnySize) + kStaticScales;
+    add({kChunks}, kDense, kHalves, {kGather}, in_chunks);
+    add({kFullRows}, kDense, kHalves, {kGather}, each(kSegments, kNamedAnySize));
+    add({kChunks}, kAnyRows, kFloats, {kGather}, {kStore});
+
+    constexpr ProducerId kSilu = {kGated, Activation::kSilu};
+    add({kLiveChunks}, kDense, kHalves, {kLoad, kActivate, kGated}, in_chunks);
+    add({kLiveRows}, kDense, kHalves, {kLoad, kActivate, kGated}, each(kSegments, kNamedAnySize));
+    add({kLiveChunks}, kDense, kHalves, {kGated, kSilu}, {kStore});
+    add({kLiveChunks}, kDense, kHalves, {kSilu}, each(kDefaultGroups, kNamed));
+    add({kLiveRows}, kDense, kHalves, {kSilu}, {kFp8Rows});
   }
 
   // Kernels that take any address, or read their producer's options at run time.

@@ -5,7 +5,7 @@
 namespace quantops::cuda {
 namespace {
 
-constexpr int64_t kMostSlots = int64_t{1} << 31;
+constexpr int64_t kMostSlots = ChunkGrid::kMostSlots;
 static_assert(tuning::kEvenLoadUpTo <= 2 * ChunkGrid::kMostThreads);
 
 std::optional<Choice> choose(const Planner& planner, SinkId sink, int64_t group_size) {
@@ -41,6 +41,8 @@ int threads_for(Kernel kernel, int64_t slots, int64_t load, bool has_mask) {
   return load <= tuning::kEvenLoadFrom ? at_most(threads, tuning::kChunkThreads) : threads;
 }
 
+}  // namespace
+
 ChunkGrid grid_of_a_row(const Job& job, int chunk, int64_t group_size) {
   const int64_t groups = at_least<int64_t>(ceil_div(job.cols, group_size), 1);
   ChunkGrid grid = {};
@@ -53,15 +55,12 @@ ChunkGrid grid_of_a_row(const Job& job, int chunk, int64_t group_size) {
   grid.last_group = static_cast<uint32_t>(groups - 1);
   grid.last_group_size = static_cast<int>(job.cols - (groups - 1) * group_size);
   grid.has_mask = job.mask.is_present();
-  const auto* sink = std::get_if<sinks::Quantize>(&job.sink);
-  const bool pads_rows = sink != nullptr && sink->scales.packing == Packing::kSwizzled && groups % 4 != 0;
-  grid.ignores_skipped = grid.has_mask && !job.mask.fills && !pads_rows;
+  grid.ignores_skipped = grid.has_mask && !job.mask.fills;
   return grid;
 }
 
-}  // namespace
-
 bool plan_chunks(Planner& planner, SinkId sink, int64_t group_size) {
+  if (plan_live_chunks(planner, sink, group_size)) return true;
   const auto choice = choose(planner, sink, group_size);
   if (!choice) return false;
   const Kernel kernel = choice->kernel;

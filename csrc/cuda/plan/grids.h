@@ -18,6 +18,7 @@ struct PaddingBlocks {
 // or have a short chunk. Without groups, each chunk counts as one.
 struct ChunkGrid {
   static constexpr int kMostThreads = 512;
+  static constexpr int64_t kMostSlots = int64_t{1} << 31;
   // Along a row, column-major and swizzled scales lie in many sectors, which is slow to write when scales are
   // as dense as the one-byte ones. A stacked warp takes a few chunks from each of this many rows.
   static constexpr int kStackRows = 8, kStackLanes = kWarpSize / kStackRows;
@@ -31,6 +32,14 @@ struct ChunkGrid {
   bool has_mask;
   bool ignores_skipped;  // nothing at all is written for a skipped row
   PaddingBlocks padding;
+};
+
+// One wave of blocks, which share out the rows that the counts leave in use.
+struct LiveGrid {
+  static constexpr int kThreads = 256, kMostExperts = kWarpSize * kWarpSize;
+
+  uint32_t experts, blocks;
+  ChunkGrid chunks;
 };
 
 // A segment is a row, or a group of one.
@@ -143,7 +152,7 @@ struct TransposeGrid {
   Divider32 by_across, by_down;
 };
 
-using AnyGrid = std::variant<ChunkGrid, RowGrid, LongRowGrid, HeadGrid, TileGrid, SpanGrid, ColumnGrid,
-                             MergeGrid, ThinColumnGrid, TransposeGrid>;
+using AnyGrid = std::variant<ChunkGrid, LiveGrid, RowGrid, LongRowGrid, HeadGrid, TileGrid, SpanGrid,
+                             ColumnGrid, MergeGrid, ThinColumnGrid, TransposeGrid>;
 
 }  // namespace quantops::cuda

@@ -21,6 +21,8 @@ enum class Shape : uint8_t {
   kLongRows,
   kSquareLongRows,
   kAddLongRowSquares,
+  kLiveChunks,
+  kLiveRows,
   kHeads,
   kPairs,
   kTiles,
@@ -51,6 +53,7 @@ constexpr bool needs_one_stride(Addressing map) {
 
 enum class ProducerKind : uint8_t {
   kLoad,
+  kGather,
   kLoadE4M3,
   kActivate,
   kGated,
@@ -98,11 +101,19 @@ using ProducerId = StageId<ProducerKind>;
 using TransformId = StageId<TransformKind>;
 using SinkId = StageId<SinkKind>;
 
+// Which of a producer's chunk and row kernels take a mask. Those for live rows always do.
+enum class Masking : uint8_t {
+  kNone,
+  kForAnyRows,
+  kAll,
+  kAllInSteps,  // see Kernel::has_steps
+};
+
 // What a producer declares of itself. Threads and registers were chosen as those of tuning.h were.
 struct ProducerTraits {
   const char* name;
   int inputs = 1;  // values read for each one made
-  bool skips_rows = false;
+  Masking masking = Masking::kNone;
   bool has_row_statistics = false;
   int fixed_chunk = 0;         // values in a chunk, where the dtype does not decide
   int fixed_stored_chunk = 0;  // the same when they are stored
@@ -121,15 +132,16 @@ struct ProducerTraits {
 inline constexpr ProducerTraits kProducerTraits[] = {
     // Plain FP8 and INT8 in groups of 128 are fastest with about 40 warps on a multiprocessor: three such
     // blocks, at the 33 to 48 registers that a test holds the kernel to.
-    {.name = "load", .float_group_threads = 416},
+    {.name = "load", .masking = Masking::kForAnyRows, .float_group_threads = 416},
+    {.name = "gather", .masking = Masking::kAll},
     {.name = "load E4M3", .fixed_chunk = 16},
-    {.name = "activate"},
+    {.name = "activate", .masking = Masking::kForAnyRows},
     // Gated activations decode faster with six blocks on a multiprocessor than with eight. Their 128 threads
     // were measured on an H200. Left to itself, the compiler gives unaligned kernels with two inputs a few
     // registers too many for full occupancy, or with groups so few that they spill.
     {.name = "gated",
      .inputs = 2,
-     .skips_rows = true,
+     .masking = Masking::kAllInSteps,
      .group_threads = 128,
      .store_registers = 40,
      .unaligned_store_registers = 32,
@@ -176,9 +188,16 @@ struct Kernel {
   }
   constexpr const FormatSpec& format() const { return spec_of(static_cast<Format>(sink.option)); }
 
+  constexpr bool takes_live_rows() const { return shape == Shape::kLiveChunks || shape == Shape::kLiveRows; }
+
   constexpr bool skips_rows() const {
-    if (shape == Shape::kMeasureSpans || shape == Shape::kSpans) return true;
-    return shape != Shape::kStackedChunks && (traits().skips_rows || (has_groups() && !format().has_codes));
+    using enum Shape;
+    if (takes_live_rows() || shape == kMeasureSpans || shape == kSpans) return true;
+    if (shape != kChunks && shape != kTinyChunks && shape != kSpreadRows && shape != kFullRows) return false;
+    if (has_groups() && !format().has_codes) return true;
+    return traits().masking == Masking::kForAnyRows
+               ? addressing == Addressing::kAnyRows && sink.kind != SinkKind::kStaticPerColumn
+               : traits().masking != Masking::kNone;
   }
 
   // The adjacent values that a thread holds: 16 bytes for each store, or 32 bytes of each input.
@@ -216,9 +235,12 @@ struct Kernel {
   // With rows to skip, a thread of a chunk kernel takes several chunks, so that fewer blocks start only to
   // end. The loop costs registers, so only the kernels that serve expert buffers have one.
   constexpr bool has_steps() const {
-    return shape == Shape::kChunks && is_aligned() && traits().skips_rows &&
+    return shape == Shape::kChunks && is_aligned() && traits().masking == Masking::kAllInSteps &&
            sink.kind != SinkKind::kSmallGroups;
   }
+
+  // The kernels for live rows are one wave of blocks, so the planner has to know how many fit.
+  constexpr int live_registers() const { return traits().inputs == 2 && !producer.has_option() ? 64 : 48; }
 
   constexpr int chunk_registers() const {
     const bool stores = sink.kind == SinkKind::kStore;

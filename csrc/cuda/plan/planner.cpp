@@ -36,6 +36,7 @@ struct ProducerIdOf {
   const Job& job;
 
   ProducerId operator()(const producers::Load&) const { return kLoad; }
+  ProducerId operator()(const producers::Gather&) const { return kGather; }
   ProducerId operator()(const producers::LoadE4M3&) const { return kLoadE4M3; }
   ProducerId operator()(const producers::Transpose&) const { return kLoad; }
   ProducerId operator()(const producers::Activate& each) const { return {kActivate, each.function}; }
@@ -78,7 +79,7 @@ struct Alignment {
   }
   // Scales are read and written one at a time.
   void operator()(const ScaleView&, const Tiling&) {}
-  void operator()(GlobalScale) {}
+  void operator()(const GlobalScale&) {}
 };
 
 Alignment alignment_of(const Job& job) {
@@ -120,7 +121,6 @@ Kernel Planner::kernel(Shape shape, SinkId sink) const {
 
 std::optional<Choice> Planner::find(Shape shape, SinkId sink, int64_t group_size, int64_t width) const {
   Kernel wanted = kernel(shape, sink);
-  if (job.mask.is_present() && !wanted.skips_rows()) return std::nullopt;
   const int chunk = wanted.chunk();  // a power of two
   const bool is_aligned =
       chunk <= aligned_chunk_ && ((job.cols | group_size) & (chunk - 1)) == 0 && job.cols % width == 0;
@@ -129,6 +129,7 @@ std::optional<Choice> Planner::find(Shape shape, SinkId sink, int64_t group_size
     if ((needs_alignment(addressing) && !is_aligned) || (needs_one_stride(addressing) && !is_dense_))
       continue;
     wanted.addressing = addressing;
+    if (job.mask.is_present() && !wanted.skips_rows()) continue;
     for (const ProducerId producer : {producer_, ProducerId(producer_.kind)}) {
       wanted.producer = producer;
       if (const auto choice = look_up(wanted)) return choice;

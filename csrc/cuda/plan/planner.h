@@ -45,9 +45,14 @@ class Planner {
   int aligned_chunk_;  // the longest chunk that is aligned in every operand
 };
 
+// The slots of one row. The rest of the grid is left to the caller.
+ChunkGrid grid_of_a_row(const Job& job, int chunk, int64_t group_size);
+
 // Each of these adds a shape's steps to the plan, or returns false if it cannot take the job.
 bool plan_chunks(Planner& planner, SinkId sink, int64_t group_size = 0);
 bool plan_rows(Planner& planner, SinkId sink, int64_t segment_size, int64_t small_group_size = 0);
+bool plan_live_chunks(Planner& planner, SinkId sink, int64_t group_size);
+bool plan_live_rows(Planner& planner, SinkId sink);
 bool plan_long_rows(Planner& planner);
 bool plan_heads(Planner& planner, const transforms::Rope& rope);
 bool plan_transposition(Planner& planner, const producers::Transpose& transposed);

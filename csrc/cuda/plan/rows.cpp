@@ -40,6 +40,7 @@ std::optional<Choice> choose(const Planner& planner, SinkId sink, int64_t segmen
 
 bool plan_rows(Planner& planner, SinkId sink, int64_t segment_size, int64_t small_group_size) {
   const Job& job = planner.job;
+  if (segment_size == job.cols && plan_live_rows(planner, sink)) return true;
   const int chunk = planner.kernel(Shape::kSpreadRows, sink).chunk();
   const int64_t group_size = small_group_size != 0 ? small_group_size : chunk;
   if (group_size < chunk || group_size > kWarpSize * chunk) return false;

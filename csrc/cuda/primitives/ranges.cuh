@@ -103,7 +103,7 @@ __device__ __forceinline__ Range merge_warp(Range range) {
 #endif
 }
 
-// Over a one-dimensional block of whole warps, once in a kernel.
+// Over a one-dimensional block of whole warps. Two calls need a barrier between them.
 template <bool HasZeroPoint>
 __device__ __forceinline__ Range merge_block(Range range) {
   __shared__ uint32_t above[kWarpSize], below[HasZeroPoint ? kWarpSize : 1];

@@ -60,7 +60,7 @@ struct Decode : Reader<Element, Rows> {
     const char* codes = Reader<Element, Rows>::locate(place);
     const uint64_t step = static_cast<uint64_t>(place.col) / Step;
     place.side = kIsRagged ? codes : scales.at(bands.of_row(place.row), by_group_steps.divide(step));
-    return all_of(codes, place.side, Element::kBits == 4 ? global_scale.address(place.row) : codes);
+    return all_of(codes, place.side, Element::kBits == 4 ? global_scale.rows.data : codes);
   }
 
   template <int N>

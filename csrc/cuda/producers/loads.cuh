@@ -35,6 +35,36 @@ struct Load : Reader<T, Rows> {
   }
 };
 
+// The index is read with the values, since an earlier kernel may write it.
+template <class T>
+struct Gather {
+  using Value = T;
+
+  DenseRows x;
+  Integers indices;
+
+  explicit Gather(const Job& job) : Gather(std::get<producers::Gather>(job.producer)) {}
+  explicit Gather(const producers::Gather& given) : x(given.x), indices(given.indices) {}
+
+  __device__ __forceinline__ void pin(int64_t) {}
+
+  template <bool IsAligned>
+  __device__ __forceinline__ const char* locate(Place<IsAligned>& place) const {
+    return all_of(x.at<T>(0, place.col), indices.data);
+  }
+
+  template <int N>
+  __device__ __forceinline__ Chunk<T, N> fetch(auto place) const {
+    place.row = indices[place.row];
+    return Chunk<T, N>::load(x, place);
+  }
+
+  template <int N>
+  __device__ __forceinline__ Chunk<T, N> compute(const Chunk<T, N>& fetched, auto) const {
+    return fetched;
+  }
+};
+
 template <class Rows>
 struct LoadE4M3 : Reader<E4M3, Rows> {
   using Value = F32;

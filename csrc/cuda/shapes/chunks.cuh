@@ -19,6 +19,29 @@ __device__ __forceinline__ SlotPosition locate_slot(const ChunkGrid& grid, uint3
           in_stacks - stack * grid.slots_per_row};
 }
 
+template <bool IsAligned>
+struct Slot {
+  Place<IsAligned> place;
+  Group group;
+};
+
+template <int N, bool IsAligned, class Sink>
+__device__ __forceinline__ Slot<IsAligned> slot_in_row(const ChunkGrid& grid, int64_t row, uint32_t in_row) {
+  constexpr int kKnownSize = Sink::kHasGroups ? Sink::kGroupSize : N;
+  constexpr int kKnownLanesLog2 = ceil_log2(kKnownSize / N);
+  const int lanes_log2 = kKnownSize != 0 ? kKnownLanesLog2 : grid.lanes_log2;
+  const int group_size = kKnownSize != 0 ? kKnownSize : grid.group_size;
+  const uint32_t index = in_row >> lanes_log2;
+  const int in_group = (in_row & ((1 << lanes_log2) - 1)) * N;
+  const bool is_last = index == grid.last_group;
+  const int remaining =
+      IsAligned && kKnownSize != 0 ? N : (is_last ? grid.last_group_size : group_size) - in_group;
+  const int64_t col =
+      kKnownSize != 0 ? int64_t{in_row} * N : int64_t{index} * static_cast<uint32_t>(group_size) + in_group;
+  return {{row, col, count_within<N, IsAligned>(remaining)},
+          {index, 1 << lanes_log2, in_group == 0, is_last}};
+}
+
 // Whether all of a block's rows are skipped, for blocks of at most 32 rows.
 __device__ __forceinline__ bool skips_block(const ChunkGrid& grid, const RowMask& mask, NextKernel next) {
   const uint32_t size = grid.steps * blockDim.x, first_slot = blockIdx.x * size;
@@ -35,12 +58,8 @@ __global__ void __launch_bounds__(ChunkGrid::kMostThreads,
     chunk_kernel(NextKernel next, const __grid_constant__ ChunkGrid grid,
                  const __grid_constant__ Producer any_row_producer, const __grid_constant__ Sink any_row_sink,
                  const __grid_constant__ Map map) {
-  constexpr int kKnownSize = Sink::kHasGroups ? Sink::kGroupSize : N;
+  static_assert(!IsStacked || Sink::kGroupSize <= N * ChunkGrid::kStackLanes);
   if (serves_scale_tensor(grid.padding, any_row_sink, next)) return;
-  constexpr int kKnownLanesLog2 = ceil_log2(kKnownSize / N);
-  static_assert(!IsStacked || kKnownSize <= N * ChunkGrid::kStackLanes);
-  const int lanes_log2 = kKnownSize != 0 ? kKnownLanesLog2 : grid.lanes_log2;
-  const int group_size = kKnownSize != 0 ? kKnownSize : grid.group_size;
   const int steps = HasSteps ? grid.steps : 1;
   const auto first_row = static_cast<std::conditional_t<Map::kIsAligned, uint32_t, int64_t>>(grid.first_row);
   if constexpr (Map::kSkipsRows) {
@@ -53,16 +72,7 @@ __global__ void __launch_bounds__(ChunkGrid::kMostThreads,
     if (!IsStacked && slot >= grid.slots) return;
     const auto [row, in_row] = locate_slot<IsStacked>(grid, slot);
     if (IsStacked && row >= grid.rows) return;
-    const uint32_t index = in_row >> lanes_log2;
-    const int in_group = (in_row & ((1 << lanes_log2) - 1)) * N;
-    const bool is_last = index == grid.last_group;
-    const int remaining =
-        Map::kIsAligned && kKnownSize != 0 ? N : (is_last ? grid.last_group_size : group_size) - in_group;
-    const int64_t col =
-        kKnownSize != 0 ? int64_t{in_row} * N : int64_t{index} * static_cast<uint32_t>(group_size) + in_group;
-    Place<Map::kIsAligned> place = {first_row + row, col, count_within<N, Map::kIsAligned>(remaining)};
-    Group group = {index, 1 << lanes_log2, in_group == 0, is_last};
-
+    auto [place, group] = slot_in_row<N, Map::kIsAligned, Sink>(grid, first_row + row, in_row);
     const Producer& producer = Map::in_row(any_row_producer, place.row);
     const Sink& sink = Map::in_row(any_row_sink, place.row);
     const char* inputs = producer.locate(place);

@@ -40,7 +40,7 @@ class SpanWalk {
   __device__ __forceinline__ const char* inputs(const auto& x, const RowMask& mask,
                                                 const char* scratch) const {
     const auto first = place(0, 0);
-    return all_of(x.template at<T>(first.row, first.col), mask.expert_ids, scratch + grid_.ranges);
+    return all_of(x.template at<T>(first.row, first.col), mask.expert_ids.data, scratch + grid_.ranges);
   }
 
   uint32_t span, part, band, group;

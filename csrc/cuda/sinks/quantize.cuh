@@ -31,7 +31,7 @@ struct Quantize {
   __device__ __forceinline__ const char* locate(auto place, Group& group) const {
     group.scale = writer.locate(place.row, group.index);
     const char* output = codes.template at<Element>(place.row, place.col);
-    return Format::Rule::kHasGlobalScale ? all_of(output, global.address(place.row)) : output;
+    return Format::Rule::kHasGlobalScale ? all_of(output, global.rows.data) : output;
   }
 
   __device__ __forceinline__ float global_scale(int64_t row) const {
