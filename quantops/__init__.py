@@ -14,6 +14,7 @@ from quantops._formats import (  # noqa: E402
     dequantize_groups,
     dequantize_tiles,
     gather_quantize,
+    hadamard_transform,
     quantize_groups,
     quantize_tiles,
 )
@@ -77,6 +78,7 @@ __all__ = [
     "gather_quantize",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
+    "hadamard_transform",
     "layer_norm",
     "layer_norm_quantize",
     "library_path",

@@ -18,6 +18,7 @@ def act_quantize(
     scale_rule: str | None = None,
     global_scale: Tensor | None = None,
     static_scale: Tensor | None = None,
+    hadamard: int = 0,
     row_counts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`quantize_groups(act(...), ...)` in one pass, with the same bytes."""
@@ -30,6 +31,7 @@ def act_quantize(
         scale_rule,
         global_scale,
         static_scale=static_scale,
+        hadamard=hadamard,
         row_counts=row_counts,
     )
 
@@ -64,6 +66,7 @@ def act_and_mul_quantize(
     expert_step: int = 1,
     row_counts: Tensor | None = None,
     static_scale: Tensor | None = None,
+    hadamard: int = 0,
     up: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`quantize_groups(act_and_mul(...), ...)` in one pass, with the same bytes."""
@@ -80,5 +83,6 @@ def act_and_mul_quantize(
         expert_step,
         row_counts,
         static_scale=static_scale,
+        hadamard=hadamard,
         up=up,
     )

@@ -111,7 +111,8 @@ class Call:
         """None if the tensor is needed whole."""
         x = self._x
         if tensor is x:
-            return _Axis(dim)
+            columns_per_value = self._sharding.values_per_column.denominator
+            return _Axis(dim, block=self._sharding.block * columns_per_value if dim == x.ndim - 1 else 1)
         if name in self._sharding.whole:
             return None
         if name in self._sharding.own_heads and dim == x.ndim - 2:

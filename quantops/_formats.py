@@ -14,6 +14,7 @@ def quantize_groups(
     scale_rule: str | None = None,
     global_scale: Tensor | None = None,
     static_scale: Tensor | None = None,
+    hadamard: int = 0,
     row_counts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Quantize groups along the last dimension, and return `(q, scale)`.
@@ -31,6 +32,7 @@ def quantize_groups(
         scale_rule,
         global_scale,
         static_scale=static_scale,
+        hadamard=hadamard,
         row_counts=row_counts,
     )
 
@@ -44,10 +46,19 @@ def gather_quantize(
     scale_rule: str | None = None,
     global_scale: Tensor | None = None,
     static_scale: Tensor | None = None,
+    hadamard: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """`quantize_groups(x[row_indices], ...)` in one pass. An index outside `x` gives a row of zero bytes."""
     return torch.ops.quantops.gather_quantize(
-        x, row_indices, format, group_size, layout, scale_rule, global_scale, static_scale=static_scale
+        x,
+        row_indices,
+        format,
+        group_size,
+        layout,
+        scale_rule,
+        global_scale,
+        static_scale=static_scale,
+        hadamard=hadamard,
     )
 
 
@@ -85,3 +96,8 @@ def dequantize_tiles(
     """Decode the result of `quantize_tiles`."""
     check_dtype("dequantize_tiles", "out_dtype", out_dtype)
     return torch.ops.quantops.dequantize_tiles(q, scale, tile_rows, tile_cols, out_dtype)
+
+
+def hadamard_transform(x: Tensor, size: int) -> Tensor:
+    """Rotate each block of `size` columns, which is 16, 32, 64 or 128. Doing it twice undoes it."""
+    return torch.ops.quantops.hadamard_transform(x, size)

@@ -37,6 +37,7 @@ def rms_norm_quantize(
     mod_scale: Tensor | None = None,
     mod_shift: Tensor | None = None,
     static_scale: Tensor | None = None,
+    hadamard: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """`quantize_groups(rms_norm(...), ...)` in one pass, with the same bytes."""
     return torch.ops.quantops.rms_norm_quantize(
@@ -53,6 +54,7 @@ def rms_norm_quantize(
         mod_scale=mod_scale,
         mod_shift=mod_shift,
         static_scale=static_scale,
+        hadamard=hadamard,
     )
 
 
@@ -97,6 +99,7 @@ def add_rms_norm_quantize(
     mod_shift: Tensor | None = None,
     gate: Tensor | None = None,
     static_scale: Tensor | None = None,
+    hadamard: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`add_rms_norm` with its output quantized in the same pass. Returns `(q, scale, sum)`."""
     return torch.ops.quantops.add_rms_norm_quantize(
@@ -115,6 +118,7 @@ def add_rms_norm_quantize(
         mod_shift=mod_shift,
         gate=gate,
         static_scale=static_scale,
+        hadamard=hadamard,
     )
 
 
@@ -147,6 +151,7 @@ def layer_norm_quantize(
     mod_scale: Tensor | None = None,
     mod_shift: Tensor | None = None,
     static_scale: Tensor | None = None,
+    hadamard: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """`quantize_groups(layer_norm(...), ...)` in one pass, with the same bytes."""
     return torch.ops.quantops.layer_norm_quantize(
@@ -163,6 +168,7 @@ def layer_norm_quantize(
         mod_scale=mod_scale,
         mod_shift=mod_shift,
         static_scale=static_scale,
+        hadamard=hadamard,
     )
 
 
@@ -207,6 +213,7 @@ def add_layer_norm_quantize(
     mod_shift: Tensor | None = None,
     gate: Tensor | None = None,
     static_scale: Tensor | None = None,
+    hadamard: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`add_layer_norm` with its output quantized in the same pass. Returns `(q, scale, sum)`."""
     return torch.ops.quantops.add_layer_norm_quantize(
@@ -225,4 +232,5 @@ def add_layer_norm_quantize(
         mod_shift=mod_shift,
         gate=gate,
         static_scale=static_scale,
+        hadamard=hadamard,
     )

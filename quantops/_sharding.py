@@ -22,7 +22,9 @@ class Sharding:
     splits_rows: bool = True
     # The values that are quantized or returned for each column of the first argument.
     values_per_column: Fraction = Fraction(1)
-    # Those in each element of a result named `q`.
+    # Values are only divided at multiples of this many.
+    block: int = 1
+    # The values in each element of a result named `q`.
     values_per_code: int = 1
     # The tensor with a scale for each tile of `tile_rows` by `group_size`, where -1 is the whole row.
     # Without a group size, scales broadcast as any other tensor does.
@@ -61,6 +63,7 @@ def _grouped(producer: Sharding, format: str, group_size: int | None, is_swizzle
 
 
 def _formatted(producer: Sharding, arguments: Arguments) -> Sharding:
+    producer = replace(producer, block=arguments.get("hadamard") or 1)
     if arguments.get("static_scale") is not None:
         return replace(producer, whole=(*producer.whole, "scale"))
     is_swizzled = arguments["layout"] in ("swizzled", "swizzled_batched")
@@ -109,6 +112,7 @@ SHARDINGS: dict[str, Callable[[Arguments], Sharding]] = {
     "gather_quantize": lambda given: _formatted(_GATHERED, given),
     "gelu_and_mul": lambda _: _HALVES,
     "gelu_tanh_and_mul": lambda _: _HALVES,
+    "hadamard_transform": lambda given: Sharding(block=given["size"]),
     "layer_norm": lambda _: _WHOLE_ROWS,
     "layer_norm_quantize": lambda given: _formatted(_WHOLE_ROWS, given),
     "per_token_group_quant_8bit": lambda given: Sharding(scale="output_s", group_size=given["group_size"]),

@@ -10,7 +10,7 @@ namespace quantops::binding {
 
 // From an operator's arguments and its results' gradients, the gradients of its arguments, by position.
 // Those that have none are undefined, or left off the end.
-// It is made of ATen operators, so it can be traced and differentiated again.
+// It is made of dispatched operators, so it can be traced and differentiated again.
 // An unused result's gradient is undefined, but never every result's.
 using Derivative = std::vector<at::Tensor> (*)(c10::ArrayRef<c10::IValue> arguments,
                                                at::TensorList gradients);

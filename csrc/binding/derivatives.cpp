@@ -3,6 +3,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/ScalarOps.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/embedding.h>
 #include <ATen/ops/embedding_dense_backward.h>
@@ -23,6 +24,12 @@ Tensor like(const Tensor& gradient, const c10::IValue& input) {
   if (input.isNone()) return {};
   const Tensor& tensor = input.toTensor();
   return at::sum_to(gradient, tensor.sym_sizes()).to(tensor.scalar_type());
+}
+
+// Through the dispatcher, so that the call is traced and differentiated as an ATen operator is.
+Tensor call_operator(const char* name, torch::jit::Stack arguments) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
+  return std::move(arguments[0]).toTensor();
 }
 
 // f(x), and the gradient times f'(x).
@@ -292,6 +299,11 @@ Gradients any_norm_derivative(bool centers, bool adds, Arguments arguments, at::
                                  like(gradient.defined() ? gradient : zeros, mod_shift)});
   if (!gate.isNone()) results.push_back(like(to_sum * widened(x), gate));
   return results;
+}
+
+// The transform's matrix is symmetric.
+Gradients hadamard_derivative(Arguments arguments, at::TensorList gradients) {
+  return {call_operator("quantops::hadamard_transform", {gradients[0], arguments[1]})};
 }
 
 Gradients rope_derivative(Arguments arguments, at::TensorList gradients) {

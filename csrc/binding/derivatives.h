@@ -13,6 +13,7 @@ Gradients act_derivative(Arguments arguments, at::TensorList gradients);
 Gradients relu2_derivative(Arguments arguments, at::TensorList gradients);
 Gradients act_and_mul_derivative(Arguments arguments, at::TensorList gradients);
 Gradients residual_gate_add_derivative(Arguments arguments, at::TensorList gradients);
+Gradients hadamard_derivative(Arguments arguments, at::TensorList gradients);
 Gradients rope_derivative(Arguments arguments, at::TensorList gradients);
 Gradients qk_norm_rope_derivative(Arguments arguments, at::TensorList gradients);
 

@@ -8,7 +8,8 @@ namespace quantops::binding {
 FormatArguments FormatArguments::unbox(ArgumentReader& reader) {
   return {reader.next<std::string_view>(), reader.next<std::optional<int64_t>>(),
           reader.next<std::string_view>(), reader.next<std::optional<std::string_view>>(),
-          reader.next<const Tensor*>(),    reader.keyword<const Tensor*>()};
+          reader.next<const Tensor*>(),    reader.keyword<const Tensor*>(),
+          reader.keyword<int64_t>()};
 }
 
 ScalarType code_dtype_of(const FormatSpec& format) {
@@ -63,6 +64,17 @@ const NamedRule& checked_rule(const Call& call, const FormatSpec& format,
   for (const NamedRule& rule : format.rules) known.emplace_back(rule.name);
   call.fail("expected scale_rule to be ", one_of(known), " for format '", format.name, "', got '", *name,
             "'");
+}
+
+transforms::Hadamard checked_hadamard(const Call& call, std::string_view name, int64_t size,
+                                      const SymInt& width) {
+  using transforms::Hadamard;
+  if (size < Hadamard::kSmallest || size > Hadamard::kLargest ||
+      !std::has_single_bit(static_cast<uint64_t>(size)))
+    call.fail("expected ", name, " to be 16, 32, 64 or 128, got ", size);
+  if (!holds((width % size).sym_eq(0)))
+    call.fail("expected ", name, " to divide the width ", width, ", got ", size);
+  return {static_cast<int>(size)};
 }
 
 void check_global_scale(const Call& call, std::string_view name, const Tensor& global_scale,

@@ -11,7 +11,7 @@ inline constexpr int64_t kWholeRow = int64_t{1} << 60;
 struct FormatArguments {
   static constexpr const char* kSchema =
       "str format, int? group_size=None, str layout=\"row\", str? scale_rule=None, Tensor? global_scale=None";
-  static constexpr const char* kKeywords = "Tensor? static_scale=None";
+  static constexpr const char* kKeywords = "Tensor? static_scale=None, int hadamard=0";
   static FormatArguments unbox(ArgumentReader& reader);
 
   std::string_view format;
@@ -20,6 +20,7 @@ struct FormatArguments {
   std::optional<std::string_view> scale_rule;
   const Tensor* global_scale;
   const Tensor* static_scale;
+  int64_t hadamard;
 };
 
 // The torch dtypes of a format's results.
@@ -33,6 +34,9 @@ const FormatSpec& checked_format(const Call& call, std::string_view name);
 int64_t checked_group_size(const Call& call, const FormatSpec& format, std::optional<int64_t> group_size);
 const NamedRule& checked_rule(const Call& call, const FormatSpec& format,
                               std::optional<std::string_view> name);
+transforms::Hadamard checked_hadamard(const Call& call, std::string_view name, int64_t size,
+                                      const SymInt& width);
+
 void check_global_scale(const Call& call, std::string_view name, const Tensor& global_scale,
                         c10::SymIntArrayRef shape);
 void check_global_scale(const Call& call, const FormatSpec& format, const Tensor* global_scale,

@@ -37,13 +37,13 @@ GroupSink::Settings checked_settings(const Call& call, c10::SymIntArrayRef shape
   check_global_scale(call, format, arguments.global_scale, shape);
   if (format.is_fp4()) check_width_multiple(call, "x, as it is quantized to FP4,", shape.back(), 2);
   const ScalarType stored = layout == Layout::kPackedTma ? at::kByte : scale_dtype_of(format);
-  return {format,
-          group_size,
-          layout,
-          options_of(format, rule.rounding, stored, kDefaultEps),
-          stored,
-          arguments.global_scale,
-          arguments.static_scale};
+  ScaleOptions options = options_of(format, rule.rounding, stored, kDefaultEps);
+  options.search = rule.search;
+  const auto hadamard = arguments.hadamard == 0
+                            ? transforms::Hadamard{}
+                            : checked_hadamard(call, "hadamard", arguments.hadamard, shape.back());
+  return {format,  group_size, layout, options, stored, arguments.global_scale, arguments.static_scale,
+          hadamard};
 }
 
 }  // namespace
@@ -83,6 +83,7 @@ void GroupSink::run_static(Job& job) const {
 }
 
 void GroupSink::run(Job& job) const {
+  if (job.cols != 0) job.hadamard = settings_.hadamard;
   if (settings_.static_scale != nullptr) return run_static(job);
   sinks::Quantize& sink = quantize_to(job, settings_.format, settings_.options);
   sink.tiling.tile_cols = settings_.group_size;

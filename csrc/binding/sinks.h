@@ -28,6 +28,7 @@ class GroupSink {
     ScalarType scale_dtype;
     const Tensor* global_scale = nullptr;
     const Tensor* static_scale = nullptr;
+    transforms::Hadamard hadamard = {};
   };
 
   GroupSink(Call& call, c10::SymIntArrayRef shape, const Settings& settings);

@@ -52,7 +52,7 @@ struct Mxfp8Format : FormatOf<Format::kMxfp8, E4M3, MxRule> {
   static constexpr bool kHasAnyGroupSize = false;
 };
 
-struct Mxfp4Format : FormatOf<Format::kMxfp4, E2M1, MxRule> {
+struct Mxfp4Format : FormatOf<Format::kMxfp4, E2M1, Mxfp4Rule> {
   static constexpr const char* kName = "mxfp4";
   static constexpr int kGroupSize = 32;
   static constexpr bool kHasAnyGroupSize = false;

@@ -10,6 +10,7 @@
 #include <variant>
 
 #include "quantops/activations.h"
+#include "quantops/hadamard.h"
 #include "quantops/layouts.h"
 #include "quantops/rope.h"
 
@@ -190,6 +191,7 @@ struct Job {
   AnyProducer producer;
   AnySink sink;
   std::optional<transforms::Rope> rope = {};
+  transforms::Hadamard hadamard = {};
   // A job like this one over other rows, which one launch may serve too: the keys beside the queries.
   Job* twin = nullptr;
 

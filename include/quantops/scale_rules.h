@@ -39,10 +39,14 @@ struct E8M0 {
 
 enum class Rounding : uint8_t { kExact, kCeil, kFloor, kEven };
 
+// The scales that are tried beside the one that the rounding gives. See scale_search.h.
+enum class Search : uint8_t { kNone, kFourOverSix, kNeighbours };
+
 // A value of the `scale_rule` argument.
 struct NamedRule {
   const char* name;
   Rounding rounding;
+  Search search = Search::kNone;
 };
 
 // The run-time half of a rule. It costs once a group, and keeps the number of kernels down.
@@ -55,6 +59,7 @@ struct ScaleOptions {
   DType dtype = DType::kF32;
   // Quotients are clamped to [qmin, qmax]. False when that could not change a code.
   bool clamps = false;
+  Search search = Search::kNone;
   float qmin = 0;
 };
 
@@ -105,6 +110,7 @@ QUANTOPS_INLINE bool is_moderate(float value) { return is_between(value, 0x1p-48
 // A back end that has checked the operands' range can pass a rule a faster way to the same quotient.
 struct TrueDivision {
   static QUANTOPS_INLINE float divide(float dividend, float divisor) { return dividend / divisor; }
+  static QUANTOPS_INLINE float inverse(float value) { return 1 / value; }
 };
 
 struct RuleDefaults {
@@ -169,9 +175,18 @@ struct MxRule : RuleDefaults {
   }
 };
 
+struct Mxfp4Rule : MxRule {
+  static constexpr NamedRule kNames[] = {MxRule::kNames[0],
+                                         MxRule::kNames[1],
+                                         MxRule::kNames[2],
+                                         {"search", Rounding::kCeil, Search::kNeighbours}};
+};
+
 struct Nvfp4Rule : RuleDefaults {
   static constexpr DType kScaleType = DType::kE4M3;
-  static constexpr NamedRule kNames[] = {{"nvfp4", Rounding::kExact}};
+  static constexpr NamedRule kNames[] = {{"nvfp4", Rounding::kExact},
+                                         {"four_over_six", Rounding::kExact, Search::kFourOverSix},
+                                         {"search", Rounding::kExact, Search::kNeighbours}};
   static constexpr bool kHasGlobalScale = true;
 
   static QUANTOPS_INLINE bool is_valid(float global) { return to_bits(global) - 1 < kInfinityBits - 1; }

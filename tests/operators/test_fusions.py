@@ -53,7 +53,7 @@ def fusion(producer, shape, dtype, device, share=1e-4):
 
 def unfused(fused):
     intermediate, *others = fused.producer().run()
-    options = {name: fused.arguments[name] for name in list(signature("quantize_groups").parameters)[1:]}
+    options = {name: fused.arguments.get(name) for name in list(signature("quantize_groups").parameters)[1:]}
     return *call("quantize_groups", intermediate, **options).run(), *others
 
 

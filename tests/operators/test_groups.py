@@ -8,7 +8,7 @@ import torch
 
 import quantops
 from tests.oracle import scales
-from tests.oracle.groups import FORMATS
+from tests.oracle.groups import FORMATS, SEARCHES
 from tests.support import data, stress
 from tests.support.asserts import assert_same_bytes, relative_error
 from tests.support.calls import call, check
@@ -54,7 +54,7 @@ def test_every_16_bit_value(device, dtype, format):
 @pytest.mark.parametrize("format", [*ANY_GROUP_FORMATS, "mxfp8", "mxfp4"])
 def test_quotients_near_ties_at_every_magnitude(device, dtype, format):
     element, amax = FORMATS[format].element, stress.magnitudes(4096, dtype)
-    for rule in FORMATS[format].rules:
+    for rule in (rule for rule in FORMATS[format].rules if rule not in SEARCHES):
         if format in ANY_GROUP_FORMATS:
             scale, sizes = scales.float_scale(amax.astype(np.float32), rule, element.qmax), (128, 25)
         else:

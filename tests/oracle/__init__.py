@@ -23,6 +23,7 @@ from .fusions import (
     rms_norm_quantize,
 )
 from .groups import dequantize_groups, gather_quantize, quantize_groups
+from .hadamard import hadamard_transform
 from .norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .residual import diffusion_residual_gate_add, residual_gate_add
 from .rotary import qk_norm_rope, rope
@@ -51,6 +52,7 @@ __all__ = [
     "gather_quantize",
     "gelu_and_mul",
     "gelu_tanh_and_mul",
+    "hadamard_transform",
     "layer_norm",
     "layer_norm_quantize",
     "per_token_group_quant_8bit",

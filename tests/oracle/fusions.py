@@ -20,35 +20,41 @@ PRODUCERS = {
 
 def act_quantize(
     x, activation, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
-    *, static_scale=None, row_counts=None, produced,
+    *, static_scale=None, hadamard=0, row_counts=None, produced,
 ):  # fmt: skip
     options = format, group_size, layout, scale_rule, global_scale
-    return quantize_groups(produced, *options, static_scale=static_scale, row_counts=row_counts)
+    return quantize_groups(
+        produced, *options, static_scale=static_scale, hadamard=hadamard, row_counts=row_counts
+    )
 
 
 def act_and_mul_quantize(
     x, activation, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
-    limit=None, expert_ids=None, expert_step=1, row_counts=None, *, static_scale=None, up=None, produced,
+    limit=None, expert_ids=None, expert_step=1, row_counts=None,
+    *, static_scale=None, hadamard=0, up=None, produced,
 ):  # fmt: skip
     options = format, group_size, layout, scale_rule, global_scale
     skipped = skipped_rows(x.shape[:-1], expert_ids, expert_step, row_counts)
-    return quantize_live_rows(produced, skipped, *options, static_scale)
+    return quantize_live_rows(produced, skipped, *options, static_scale, hadamard)
 
 
 def rms_norm_quantize(
     x, weight, eps, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
-    *, bias=None, weight_offset=0.0, mod_scale=None, mod_shift=None, static_scale=None, produced,
+    *, bias=None, weight_offset=0.0, mod_scale=None, mod_shift=None,
+    static_scale=None, hadamard=0, produced,
 ):  # fmt: skip
     options = format, group_size, layout, scale_rule, global_scale
-    return quantize_groups(produced, *options, static_scale=static_scale)
+    return quantize_groups(produced, *options, static_scale=static_scale, hadamard=hadamard)
 
 
 def add_rms_norm_quantize(
     x, residual, weight, eps, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
-    *, bias=None, weight_offset=0.0, mod_scale=None, mod_shift=None, gate=None, static_scale=None, produced,
+    *, bias=None, weight_offset=0.0, mod_scale=None, mod_shift=None, gate=None,
+    static_scale=None, hadamard=0, produced,
 ):  # fmt: skip
     options = format, group_size, layout, scale_rule, global_scale
-    return *quantize_groups(produced, *options, static_scale=static_scale), rounded_sum(x, residual, gate)
+    q, scale = quantize_groups(produced, *options, static_scale=static_scale, hadamard=hadamard)
+    return q, scale, rounded_sum(x, residual, gate)
 
 
 layer_norm_quantize, add_layer_norm_quantize = rms_norm_quantize, add_rms_norm_quantize

@@ -9,6 +9,8 @@ from . import layouts, scales
 from .affine import quantize
 from .elements import E2M1, E4M3, E5M2, INT8, Element, pack_nibbles, unpack_nibbles, zero_where
 from .floats import BF16, F32, ieee, largest_magnitude, widen
+from .hadamard import hadamard_transform
+from .search import best_scale
 from .skipping import outside, skipped_rows
 
 
@@ -19,12 +21,13 @@ class Format:
     rules: tuple[str, ...]
 
 
+SEARCHES = ("four_over_six", "search")
 FORMATS = {
     "fp8": Format(E4M3, 128, ("exact", "ceil")),
     "int8": Format(INT8, 128, ("exact", "ceil")),
     "mxfp8": Format(E4M3, 32, ("ceil", "floor", "even")),
-    "mxfp4": Format(E2M1, 32, ("ceil", "floor", "even")),
-    "nvfp4": Format(E2M1, 16, ("nvfp4",)),
+    "mxfp4": Format(E2M1, 32, ("ceil", "floor", "even", "search")),
+    "nvfp4": Format(E2M1, 16, ("nvfp4", "four_over_six", "search")),
 }
 
 
@@ -71,20 +74,22 @@ def scale_mask(rows, width, format, group_size, layout):
 
 def quantize_groups(
     x, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
-    *, static_scale=None, row_counts=None,
+    *, static_scale=None, hadamard=0, row_counts=None,
 ):  # fmt: skip
     skipped = skipped_rows(x.shape[:-1], row_counts=row_counts)
-    return quantize_live_rows(x, skipped, format, group_size, layout, scale_rule, global_scale, static_scale)
+    return quantize_live_rows(
+        x, skipped, format, group_size, layout, scale_rule, global_scale, static_scale, hadamard
+    )
 
 
 def gather_quantize(
     x, row_indices, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
-    *, static_scale=None,
+    *, static_scale=None, hadamard=0,
 ):  # fmt: skip
     skipped = outside(row_indices, len(x))
     rows = np.concatenate([x, np.zeros((1, x.shape[1]), x.dtype)])[np.where(skipped, -1, row_indices)]
     return quantize_live_rows(
-        rows, skipped, format, group_size, layout, scale_rule, global_scale, static_scale
+        rows, skipped, format, group_size, layout, scale_rule, global_scale, static_scale, hadamard
     )
 
 
@@ -97,21 +102,31 @@ def quantize_live_rows(x, skipped, format, group_size, layout, *options):
 
 
 @ieee
-def _quantize(x, format, group_size, layout, scale_rule, global_scale, static_scale):
-    spec = FORMATS[format]
+def _quantize(x, format, group_size, layout, scale_rule, global_scale, static_scale, hadamard):
+    spec, x = FORMATS[format], hadamard_transform(x, hadamard) if hadamard else x
     if static_scale is not None:
         scale = widen(static_scale).reshape(()).copy()
         return quantize(x, scale, None, spec.element.dtype), scale
     element, group_size, rule = spec.element, group_size or spec.group_size, scale_rule or spec.rules[0]
     x = widen(x)
     amax = group_amax(x, group_size)
+
+    def searched(first):
+        if rule not in SEARCHES:
+            return first
+        groups = layouts.pad_last(x, first.shape[-1] * group_size).reshape(*first.shape, group_size)
+        return best_scale(groups, format, rule, first, global_scale)
+
     if format == "nvfp4":
         global_scale = per_row_global_scale(global_scale, x.shape[:-1])
         stored = scales.encode_nvfp4_scale(amax, global_scale)
+        stored = searched(stored)
         scale = scales.decode_nvfp4_scale(stored, global_scale)
     elif format.startswith("mx"):
-        scale = scales.power_of_two_scale(amax, rule, element.qmax, element.mantissa_bits)
-        stored = scales.encode_e8m0(scale)
+        rounding = "ceil" if rule in SEARCHES else rule
+        scale = scales.power_of_two_scale(amax, rounding, element.qmax, element.mantissa_bits)
+        stored = searched(scales.encode_e8m0(scale))
+        scale = scales.decode_e8m0(stored)
     else:
         scale = scales.float_scale(amax, rule, element.qmax)
         stored = scales.encode_e8m0(scale) if layout == "packed_tma" else scale

@@ -12,7 +12,7 @@ from tests.support import data
 from tests.support.calls import call
 from tests.support.catalog import E4M3, E5M2
 from tests.support.convert import as_bits
-from tests.support.formats import ACTIVATIONS, ANY_GROUP_FORMATS, GATED_ACTIVATIONS
+from tests.support.formats import ACTIVATIONS, ANY_GROUP_FORMATS, FP4_FORMATS, GATED_ACTIVATIONS
 from tests.support.memory import Guarded
 from tests.support.plans import kernels_in, plan_of
 
@@ -83,6 +83,22 @@ def calls_on_experts(new, rows, width):
         yield from (quantizer(format, static_scale=static_scale) for format in ANY_GROUP_FORMATS)
 
 
+def rotated_and_searched_calls(new, width):
+    x, weight = new(2, 3, width), new(width)
+    yield call("hadamard_transform", x, 64)
+    producers = [
+        ("quantize_groups", x),
+        ("gather_quantize", x[0], torch.tensor([2, -1, 0], device=x.device)),
+        ("act_quantize", x, "gelu"),
+        ("act_and_mul_quantize", x, "silu"),
+        ("layer_norm_quantize", x, weight, 1e-6),
+        ("add_rms_norm_quantize", x, x, weight, 1e-6),
+    ]
+    for producer in producers:
+        yield from (call(*producer, *options, hadamard=128) for options in format_options())
+        yield from (call(*producer, format, scale_rule="search", hadamard=32) for format in FP4_FORMATS)
+
+
 def other_calls(new, dtype):
     x = new(2, 9, 256)
     yield from (call("residual_gate_add", x, x, new(256, dtype=gate)) for gate in (dtype, torch.float32))
@@ -119,6 +135,7 @@ def recipes():
         for rows, width in sizes:
             yield functools.partial(calls_along_rows, rows=rows, width=width), dtype, placement
         yield functools.partial(calls_on_experts, rows=3, width=1024), dtype, placement
+        yield functools.partial(rotated_and_searched_calls, width=1024), dtype, placement
         yield functools.partial(other_calls, dtype=dtype), dtype, placement
 
 

@@ -69,6 +69,11 @@ def formula(call, inputs):
         return norm_formula("layer" in call.operator, **{k: v for k, v in given.items() if v is not None})
     if call.operator in ROTARY:
         return rope_formula("q", given), rope_formula("k", given)
+    if "size" in given:
+        matrix = x.new_ones(1, 1)
+        while len(matrix) < given["size"]:
+            matrix = torch.kron(x.new_tensor([[1, 1], [1, -1]]) / 2**0.5, matrix)
+        return ((x.unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2),)
     if "gate" in given:
         return (x + given["update"] * given["gate"],)
     if "expert_ids" in given:

@@ -36,6 +36,7 @@ RESULTS = {
     "quantize_groups": _QUANTIZED,
     "gather_quantize": _QUANTIZED,
     "dequantize_groups": _OUTPUT,
+    "hadamard_transform": _OUTPUT,
     "quantize_tiles": _QUANTIZED,
     "dequantize_tiles": _OUTPUT,
     "act": _OUTPUT,

@@ -19,7 +19,7 @@ GATED = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "act_and_mul")
 ELEMENTWISE = ("relu2", "act", "residual_gate_add", "diffusion_residual_gate_add")
 NORMS = ("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm")
 ROTARY = ("rope", "qk_norm_rope")
-DIFFERENTIABLE = (*GATED, *ELEMENTWISE, *NORMS, *ROTARY)
+DIFFERENTIABLE = (*GATED, *ELEMENTWISE, *NORMS, *ROTARY, "hadamard_transform")
 
 
 def scale_buffer(shape, dtype, device, layout="row"):
@@ -87,6 +87,10 @@ class Inputs:
         """Cosines and sines, and a position in them for each row."""
         cos, sin = (self.noise(5, self.width // 2) for _ in range(2))
         return cos, sin, self.integers((3 * np.arange(self.rows) + self.seed) % 5, dtype)
+
+    def blocks(self, widen=1):
+        """As `x`, with the width rounded up to whole Hadamard blocks."""
+        return self.noise(self.rows, widen * layouts.round_up(self.width, 32))
 
     def positive(self, *shape, dtype=torch.float32):
         return (self.noise(*shape, dtype=torch.float32).abs() / 16 + 0.03).to(dtype)
@@ -265,6 +269,8 @@ SAMPLES = (
         mxfp8_swizzled=lambda m: (m.x(), "mxfp8", None, "swizzled", "floor"),
         mxfp4=lambda m: (m.x(), "mxfp4", None, "row", "even"),
         nvfp4_swizzled=lambda m: (m.x(), "nvfp4", None, "swizzled", None, m.global_scale(1)),
+        nvfp4_search=lambda m: (m.x(), "nvfp4", None, "row", "search", m.global_scale(1)),
+        mxfp4_hadamard=lambda m: (m.blocks(), "mxfp4", None, "row", "search", {"hadamard": 32}),
         static=lambda m: (m.x(), "int8", m.static(1, dtype=m.dtype)),
         experts=lambda m: (
             m.batch(),
@@ -309,6 +315,7 @@ SAMPLES = (
         plain=lambda m: m.quantized_tiles(m.x(), 128, 128),
         experts=lambda m: m.quantized_tiles(m.batch(), 4, 48),
     ),
+    *_samples("hadamard_transform", plain=lambda m: (m.blocks(), 32)),
     *_samples("act", gelu=lambda m: (m.x(), "gelu"), relu2=lambda m: (m.x(), "relu2")),
     *_samples(
         "act_quantize",
@@ -329,6 +336,15 @@ SAMPLES = (
         expert_ids=lambda m: (m.gate_and_up(), "gelu", "mxfp4", *_NO_FORMAT_OPTIONS, 3.0, m.expert_ids()),
         row_counts=lambda m: (m.batch(2), "silu", "fp8", 128, "column_tma", *[None] * 4, 1, m.row_counts()),
         up=lambda m: (m.x(), "swiglu_oai", "mxfp8", {"up": m.x(), "expert_ids": m.expert_ids()}),
+        hadamard=lambda m: (
+            m.blocks(2),
+            "swiglu_oai",
+            "nvfp4",
+            None,
+            "row",
+            "four_over_six",
+            {"hadamard": 16},
+        ),
         static=lambda m: (m.batch(2), "silu", "fp8", m.static(1, row_counts=m.row_counts())),
     ),
     *_samples(

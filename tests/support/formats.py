@@ -6,6 +6,7 @@ LAYOUTS = ("row", "column", "column_tma", "packed_tma", "swizzled", "swizzled_ba
 FP4_FORMATS = ("mxfp4", "nvfp4")
 ANY_GROUP_FORMATS = ("fp8", "int8")
 
+HADAMARD_SIZES = (16, 32, 64, 128)
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
 GATED_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")
 
@@ -27,7 +28,7 @@ def width_for(format, width):
 
 def fits(format, layout, rule):
     if layout == "packed_tma":
-        return rule not in ("exact", "nvfp4")
+        return rule != "exact" and format != "nvfp4"
     return not layout.startswith("swizzled") or format not in ANY_GROUP_FORMATS
 
 

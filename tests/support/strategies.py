@@ -69,14 +69,16 @@ class _Draws:
 
     def format(self):
         """A shape, and the format arguments that suit it, by name."""
+        hadamard = self.pick(0, 0, 0, 0, 0, 0, *formats.HADAMARD_SIZES)
         if self.pick(False, False, False, True):
             scale = self.values(self.pick((), (1,), (1, 1)), self.pick(*data.FLOAT_DTYPES))
-            return self.shape(), {"format": self.pick(*formats.ANY_GROUP_FORMATS), "static_scale": scale}
+            options = {"format": self.pick(*formats.ANY_GROUP_FORMATS), "static_scale": scale}
+            return self.shape(multiple=hadamard or 1), options | {"hadamard": hadamard}
         format = self.pick(*FORMATS)
-        options = self.pick(*formats.options_of(format))
+        options = self.pick(*formats.options_of(format)) | {"hadamard": hadamard}
         shape = self.shape(
             2 if options["layout"] in MATRIX_LAYOUTS else 1,
-            multiple=2 if format in formats.FP4_FORMATS else 1,
+            multiple=hadamard or (2 if format in formats.FP4_FORMATS else 1),
         )
         sizes = (
             _GROUP_SIZES | st.just(-1)
@@ -225,6 +227,10 @@ class _Draws:
         _, format, group_size, layout, _, global_scale = quantizer.args
         out_dtype = self.pick(*data.FLOAT_DTYPES)
         return *oracle_results(quantizer, self.device), format, group_size, layout, global_scale, out_dtype
+
+    def hadamard_transform(self):
+        size = self.pick(*formats.HADAMARD_SIZES)
+        return self.values(self.shape(multiple=size)), size
 
     def quantize_tiles(self):
         return (

@@ -1,6 +1,7 @@
 #include "cpu/loops/producers.h"
 
 #include "cpu/loops/convert.h"
+#include "cpu/loops/hadamard.h"
 #include "cpu/loops/parallel.h"
 #include "cpu/loops/vectors.h"
 
@@ -279,6 +280,22 @@ RowProducer::RowProducer(const Job& job, int64_t row) : job_(job), row_(row) {
 }
 
 void RowProducer::produce(int64_t col, int64_t count, float* values) const {
+  const int size = job_.hadamard.size;
+  if (size == 0) return produce_unrotated(col, count, values);
+  // Groups of an odd size can start and end within the transform's blocks.
+  const int64_t first = col / size * size, end = round_up(col + count, size);
+  alignas(Block) float whole[kBlock + 2 * transforms::Hadamard::kLargest];
+  for_each_block({row_, first, end},
+                 [&](int64_t at, int64_t length) { produce_unrotated(at, length, whole + (at - first)); });
+  rotate(whole, end - first, job_.hadamard);
+  select(FloatTypes{}, job_.dtype, [&]<class Type>(Type) {
+    for_each_vector(count, [=, from = whole + (col - first)](int64_t i, auto lanes) {
+      save(values + i, lanes, round_to<Type>(load(from + i, lanes)));
+    });
+  });
+}
+
+void RowProducer::produce_unrotated(int64_t col, int64_t count, float* values) const {
   const Place place = {row_, col, count, statistics_};
   // What was only loaded needs no rounding.
   if (const auto* loaded = std::get_if<producers::Load>(&job_.producer))
@@ -291,6 +308,11 @@ void RowProducer::produce(int64_t col, int64_t count, float* values) const {
 }
 
 void RowProducer::store(int64_t col, int64_t count, char* row) const {
+  if (job_.hadamard.size != 0) {
+    Block values;
+    produce(col, count, values);
+    return narrow(job_.dtype, values, count, row, col);
+  }
   const Place place = {row_, col, count, statistics_};
   select(FloatTypes{}, job_.dtype, [&]<class Type>(Type) {
     emit_any<Type>(job_.producer, place,

@@ -20,12 +20,14 @@ class RowProducer {
   // Works out the row's statistics, if its producer has any.
   RowProducer(const Job& job, int64_t row);
 
-  // At most a block of values, rounded to the job's dtype.
+  // At most a block of values, after the job's Hadamard transform and rounded to the job's dtype.
   void produce(int64_t col, int64_t count, float* values) const;
   // The same values, stored as that dtype.
   void store(int64_t col, int64_t count, char* row) const;
 
  private:
+  void produce_unrotated(int64_t col, int64_t count, float* values) const;
+
   const Job& job_;
   int64_t row_;
   RowStatistics statistics_;

@@ -6,6 +6,7 @@
 #include "cpu/loops/groups.h"
 #include "cpu/loops/parallel.h"
 #include "cpu/loops/producers.h"
+#include "cpu/loops/search.h"
 
 namespace quantops::cpu::QUANTOPS_ISA {
 namespace {
@@ -95,6 +96,19 @@ class RunQuantizer {
       find_scales();
     else
       find_scales();
+    if constexpr (HasCandidates<typename Format::Rule>) {
+      if (options.search != Search::kNone) {
+        for (int64_t g = 0; g < groups; g += kLanes) {
+          const Words amaxes =
+              from_lanes<Words>([&](int lane) { return g + lane < groups ? ranges[g + lane].above : 0; });
+          search_scales<Format>(values + g * size, at_most<int64_t>(groups - g, kLanes), size, amaxes, global,
+                                options.search, stored + g);
+        }
+        for (int64_t g = 0; g < groups; ++g)
+          scales.set(g, Candidates<typename Format::Rule>::scale(stored[g], global));
+      }
+    }
+
     if (bytes_of(sink_.scales.dtype) == 1) {
       store_bytes(sink_.scales, row, first, groups, stored);
     } else {

@@ -33,7 +33,7 @@ template <Kernel K>
 cudaError_t launch_pipeline(const Launch& launch) {
   using enum Shape;
   using Map = RowMapOf<K>;
-  const auto producer = producer_of<K>(launch.job);
+  const auto producer = transformed_producer_of<K>(launch.job);
   const auto sink = sink_of<K>(launch.job);
   using Producer = std::remove_const_t<decltype(producer)>;
   using Sink = std::remove_const_t<decltype(sink)>;

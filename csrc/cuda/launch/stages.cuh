@@ -9,8 +9,10 @@
 #include "cuda/producers/rms_norm.cuh"
 #include "cuda/row_maps/row_map.cuh"
 #include "cuda/sinks/quantize.cuh"
+#include "cuda/sinks/search.cuh"
 #include "cuda/sinks/static.cuh"
 #include "cuda/sinks/store.cuh"
+#include "cuda/transforms/hadamard.cuh"
 
 namespace quantops::cuda {
 
@@ -64,6 +66,14 @@ auto producer_of(const Job& job) {
 }
 
 template <Kernel K>
+auto transformed_producer_of(const Job& job) {
+  if constexpr (K.transform.kind == TransformKind::kHadamard)
+    return Rotated<decltype(producer_of<K>(job))>(job);
+  else
+    return producer_of<K>(job);
+}
+
+template <Kernel K>
 auto sink_of(const Job& job) {
   using enum SinkKind;
   using Rows = typename AddressingOf<K>::Rows;
@@ -72,6 +82,8 @@ auto sink_of(const Job& job) {
     return Store<ValueOf<K>, Rows>(job);
   else if constexpr (kKind == kDefaultGroups)
     return DefaultGroups<Selected<AllFormats, K.format().id>, Rows>(job);
+  else if constexpr (kKind == kSearchedGroups)
+    return SearchedGroups<Selected<AllFormats, K.format().id>, Rows>(job);
   else if constexpr (kKind == kDefaultSegments)
     return DefaultGroups<Selected<AllFormats, K.format().id>, Rows, 0>(job);
   else if constexpr (kKind == kSmallGroups || kKind == kSegments)

@@ -1,5 +1,5 @@
 // Every kernel that is compiled. The planner takes the most specialised one that fits a job, and a fusion
-// with none runs in two steps. So a line here changes speed and build time, but no result.
+// with none runs in steps. So a line here changes speed and build time, but no result.
 #pragma once
 
 #include <initializer_list>
@@ -55,6 +55,7 @@ class Catalog {
   constexpr Catalog() {
     add_specialised();
     add_for_experts();
+    add_hadamard_and_search();
     add_general();
   }
 
@@ -141,6 +142,18 @@ class Catalog {
     add({kLiveChunks}, kDense, kHalves, {kGated, kSilu}, {kStore});
     add({kLiveChunks}, kDense, kHalves, {kSilu}, each(kDefaultGroups, kNamed));
     add({kLiveRows}, kDense, kHalves, {kSilu}, {kFp8Rows});
+  }
+
+  constexpr void add_hadamard_and_search() {
+    constexpr TransformId kRotated = TransformKind::kHadamard;
+    const Set<SinkId> searched = each(kSearchedGroups, kFp4),
+                      groups = each(kDefaultGroups, kNamed) + searched;
+    add({kChunks}, kDense, kHalves, {kLoad, kGather, kActivate, kGated}, groups, kRotated);
+    add({kSpreadRows}, kStrided, kHalves, kAnyNorms, groups, kRotated);
+    add({kFullRows}, kDense, kHalves, {kLoad}, each(kSegments, kNamedAnySize), kRotated);
+    add({kChunks}, kDense, {DType::kF32}, {kLoad}, searched, kRotated);
+    add({kChunks}, kDense, kFloats, {kLoad}, {kStore}, kRotated);
+    add({kChunks}, kAnyRows, kFloats, {kLoad}, searched + Set<SinkId>{kStore}, kRotated);
   }
 
   // Kernels that take any address, or read their producer's options at run time.

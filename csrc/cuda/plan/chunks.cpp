@@ -14,9 +14,8 @@ std::optional<Choice> choose(const Planner& planner, SinkId sink, int64_t group_
     // A launch must hold several stacks.
     const bool stacks = std::get<sinks::Quantize>(job.sink).scales.interleaves_rows() &&
                         job.rows >= tuning::kFewestRowsToStack && job.cols <= 1 << 28;
-    const auto stacked =
-        stacks ? planner.find(Shape::kStackedChunks, sink, group_size, group_size) : std::nullopt;
-    return stacked ? stacked : planner.find(Shape::kChunks, sink, group_size, group_size);
+    if (const auto stacked = stacks ? planner.find(Shape::kStackedChunks, sink, group_size) : std::nullopt)
+      return stacked;
   }
   if (sink.kind == SinkKind::kSmallGroups) {
     if (group_size > kWarpSize * planner.kernel(Shape::kChunks, sink).chunk()) return std::nullopt;

@@ -1,4 +1,6 @@
 // Plans as text, for QUANTOPS_LOG and for rehearsals.
+#include <algorithm>
+
 #include "cuda/plan/catalog.h"
 #include "cuda/plan/plan.h"
 #include "quantops/backend.h"
@@ -16,9 +18,9 @@ constexpr const char* kShapes[] = {
     "measure columns", "merge columns",  "columns",       "measure thin columns",
     "thin columns",    "transpose"};
 constexpr const char* kAddressings[] = {"dense", "strided", "unaligned", "any"};
-constexpr const char* kSinks[] = {
-    "store",  "default groups",    "small groups", "segments", "default segments",
-    "static", "static per column", "ranges"};
+constexpr const char* kSinks[] = {"store",        "default groups",    "searched groups",
+                                  "small groups", "segments",          "default segments",
+                                  "static",       "static per column", "ranges"};
 
 std::string name_of(const Kernel& kernel, ProducerId producer) {
   std::string name = kernel.traits().name;
@@ -47,6 +49,7 @@ std::string name_of(const Kernel& kernel, SinkId sink) {
 
 std::string name_of(TransformId transform) {
   if (transform.kind == TransformKind::kNone) return "";
+  if (transform.kind == TransformKind::kHadamard) return "hadamard -> ";
   return transform.has_option()
              ? std::string("rope by ") + quantops::name_of(static_cast<DType>(transform.option)) + " -> "
              : "rope -> ";
@@ -66,7 +69,10 @@ std::string name_of(const Kernel& kernel) {
 std::vector<std::string> describe(const Job& job, const Plan& plan) {
   using std::to_string;
   std::vector<std::string> lines;
-  if (plan.steps.back().part != Part::kWhole) lines.push_back("fallback: no fused kernel, so two steps");
+  if (plan.steps.back().part != Part::kWhole) {
+    const bool has_three = std::ranges::count(plan.steps, Part::kTransform, &Step::part) != 0;
+    lines.push_back(std::string("fallback: no fused kernel, so ") + (has_three ? "three" : "two") + " steps");
+  }
   for (const Step& step : plan.steps) {
     const int64_t twin_rows = job.twin != nullptr ? job.twin->rows : 0;
     const int64_t rows = step.part == Part::kWhole ? job.rows + twin_rows

@@ -69,11 +69,12 @@ enum class ProducerKind : uint8_t {
 // The option of the norms that are compiled for an RMS norm's weight alone, or a layer norm's modulation.
 enum class NormTerms : uint8_t { kWeight, kOffsetWeight, kModulation };
 
-enum class TransformKind : uint8_t { kNone, kRope };
+enum class TransformKind : uint8_t { kNone, kRope, kHadamard };
 
 enum class SinkKind : uint8_t {
   kStore,
   kDefaultGroups,    // the format's default group size and options, known when compiling
+  kSearchedGroups,   // the same size, under a rule that tries several scales
   kSmallGroups,      // groups of any size whose threads fit a warp
   kSegments,         // the shape finds the range
   kDefaultSegments,  // the same under the format's default options
@@ -183,8 +184,12 @@ struct Kernel {
   constexpr bool has_segments() const {
     return sink.kind == SinkKind::kSegments || sink.kind == SinkKind::kDefaultSegments;
   }
+  constexpr bool knows_group_size() const {
+    return sink.kind == SinkKind::kDefaultGroups || sink.kind == SinkKind::kSearchedGroups;
+  }
+
   constexpr bool has_groups() const {
-    return sink.kind == SinkKind::kDefaultGroups || sink.kind == SinkKind::kSmallGroups || has_segments();
+    return knows_group_size() || sink.kind == SinkKind::kSmallGroups || has_segments();
   }
   constexpr const FormatSpec& format() const { return spec_of(static_cast<Format>(sink.option)); }
 
@@ -236,11 +241,14 @@ struct Kernel {
   // end. The loop costs registers, so only the kernels that serve expert buffers have one.
   constexpr bool has_steps() const {
     return shape == Shape::kChunks && is_aligned() && traits().masking == Masking::kAllInSteps &&
-           sink.kind != SinkKind::kSmallGroups;
+           sink.kind != SinkKind::kSmallGroups && transform.kind == TransformKind::kNone;
   }
 
   // The kernels for live rows are one wave of blocks, so the planner has to know how many fit.
-  constexpr int live_registers() const { return traits().inputs == 2 && !producer.has_option() ? 64 : 48; }
+  constexpr int live_registers() const {
+    if (traits().inputs == 1 || producer.has_option() || sink.kind == SinkKind::kStore) return 48;
+    return shape == Shape::kLiveRows ? 64 : 80;
+  }
 
   constexpr int chunk_registers() const {
     const bool stores = sink.kind == SinkKind::kStore;

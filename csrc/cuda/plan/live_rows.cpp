@@ -29,8 +29,7 @@ bool add(Planner& planner, Choice choice, const ChunkGrid& chunks, int threads, 
 bool plan_live_chunks(Planner& planner, SinkId sink, int64_t group_size) {
   const Job& job = planner.job;
   if (!has_only_counts(job)) return false;
-  const auto choice = planner.find(Shape::kLiveChunks, sink, group_size,
-                                   sink.kind == SinkKind::kDefaultGroups ? group_size : 1);
+  const auto choice = planner.find(Shape::kLiveChunks, sink, group_size);
   if (!choice || group_size > kWarpSize * choice->kernel.chunk()) return false;
   const int chunk = choice->kernel.chunk();
   const ChunkGrid chunks = grid_of_a_row(job, chunk, choice->kernel.has_groups() ? group_size : chunk);

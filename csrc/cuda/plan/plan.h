@@ -14,9 +14,16 @@ struct GpuFacts {
   bool early_launch;
 };
 
-// A fusion with no kernel runs as two jobs. The first stores the producer's values at the start of scratch,
-// and the second loads them into the sink. The bytes are the same either way.
-enum class Part : uint8_t { kWhole, kProducer, kSink };
+// A fusion with no kernel runs as two or three jobs, which pass their values on at the start of scratch. The
+// bytes are the same either way. A part has a bit for each of its stages.
+enum class Part : uint8_t {
+  kProducer = 1,
+  kTransform = 2,
+  kSink = 4,
+  kBeforeSink = kProducer | kTransform,
+  kAfterProducer = kTransform | kSink,
+  kWhole = kProducer | kTransform | kSink,
+};
 
 Job part_of(const Job& job, Part part, char* scratch);
 

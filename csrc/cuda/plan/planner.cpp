@@ -116,14 +116,20 @@ Kernel Planner::kernel(Shape shape, SinkId sink) const {
   if (job.rope)
     wanted.transform = shape == Shape::kHeads ? TransformId(TransformKind::kRope, job.rope->cos.dtype)
                                               : TransformKind::kRope;
+  // A search takes long enough for one kernel to serve it with and without the transform.
+  if (job.hadamard.size != 0 || sink.kind == SinkKind::kSearchedGroups)
+    wanted.transform = TransformKind::kHadamard;
   return wanted;
 }
 
-std::optional<Choice> Planner::find(Shape shape, SinkId sink, int64_t group_size, int64_t width) const {
+std::optional<Choice> Planner::find(Shape shape, SinkId sink, int64_t group_size) const {
   Kernel wanted = kernel(shape, sink);
   const int chunk = wanted.chunk();  // a power of two
+  // Aligned chunk kernels that know their group size have no code for a short last group.
+  const bool has_short_group =
+      wanted.knows_group_size() && !wanted.traits().has_row_statistics && job.cols % group_size != 0;
   const bool is_aligned =
-      chunk <= aligned_chunk_ && ((job.cols | group_size) & (chunk - 1)) == 0 && job.cols % width == 0;
+      chunk <= aligned_chunk_ && ((job.cols | group_size) & (chunk - 1)) == 0 && !has_short_group;
   using enum Addressing;
   for (const Addressing addressing : {kDense, kStrided, kUnaligned, kAnyRows}) {
     if ((needs_alignment(addressing) && !is_aligned) || (needs_one_stride(addressing) && !is_dense_))

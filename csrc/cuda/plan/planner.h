@@ -23,9 +23,8 @@ class Planner {
   Kernel kernel(Shape shape, SinkId sink) const;
   const ProducerTraits& traits() const { return kProducerTraits[static_cast<int>(producer_.kind)]; }
 
-  // The most specialised such kernel that can take the job. Aligned ones need chunks to divide `group_size`,
-  // and `width` to divide the rows.
-  std::optional<Choice> find(Shape shape, SinkId sink, int64_t group_size = 0, int64_t width = 1) const;
+  // The most specialised such kernel that can take the job. Aligned ones need chunks to divide `group_size`.
+  std::optional<Choice> find(Shape shape, SinkId sink, int64_t group_size = 0) const;
   // A kernel that serves every job alike, since it only reads scratch.
   static Choice helper(Shape shape, SinkId sink);
 

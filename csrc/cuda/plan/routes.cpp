@@ -1,4 +1,5 @@
 // Which kernel shapes are tried for each sink, and in which order.
+#include <algorithm>
 #include <bit>
 
 #include "cuda/plan/planner.h"
@@ -62,6 +63,12 @@ bool route_groups_after_statistics(Planner& planner, const sinks::Quantize& sink
 }
 
 bool route(Planner& planner, const sinks::Quantize& sink) {
+  if (sink.options.search != Search::kNone) {
+    const SinkId id = {SinkKind::kSearchedGroups, sink.format};
+    return planner.traits().has_row_statistics
+               ? plan_rows(planner, id, planner.job.cols, sink.tiling.tile_cols)
+               : plan_chunks(planner, id, sink.tiling.tile_cols);
+  }
   const auto within_rows = planner.traits().has_row_statistics ? route_groups_after_statistics : route_groups;
   return (sink.tiling.tile_rows == 1 && within_rows(planner, sink)) || plan_tiles(planner, sink) ||
          plan_spans(planner, sink) || plan_thin_columns(planner, sink) || plan_columns(planner, sink);
@@ -74,12 +81,14 @@ bool route(const Job& job, Part part, GpuFacts gpu, Plan& plan) {
 
 int64_t scratch_stride(const Job& job) { return round_up(job.cols * bytes_of(job.dtype), 16); }
 
-// A twin takes its own two steps afterwards, through the same scratch.
-bool route_in_two_steps(const Job& job, GpuFacts gpu, Plan& plan) {
-  plan.scratch_bytes = at_least(job.rows, job.twin != nullptr ? job.twin->rows : 0) * scratch_stride(job);
+// A twin takes its own steps afterwards, through the same scratch.
+bool route_in_parts(const Job& job, std::initializer_list<Part> parts, GpuFacts gpu, Plan& plan) {
+  plan = {{}, at_least(job.rows, job.twin != nullptr ? job.twin->rows : 0) * scratch_stride(job)};
   const auto route_parts = [&](const Job& whole) {
-    const auto route_part = [&](Part part) { return route(part_of(whole, part, nullptr), part, gpu, plan); };
-    return (whole.cols == 0 || route_part(Part::kProducer)) && route_part(Part::kSink);
+    return std::ranges::all_of(parts, [&](Part part) {
+      const bool has_no_work = whole.cols == 0 && part != Part::kSink;
+      return has_no_work || route(part_of(whole, part, nullptr), part, gpu, plan);
+    });
   };
   if (!route_parts(job)) return false;
   const size_t own_steps = plan.steps.size();
@@ -91,17 +100,22 @@ bool route_in_two_steps(const Job& job, GpuFacts gpu, Plan& plan) {
 }  // namespace
 
 Job part_of(const Job& job, Part part, char* scratch) {
+  const auto has = [&](Part stage) { return (static_cast<int>(part) & static_cast<int>(stage)) != 0; };
   const Rows values = {scratch, scratch_stride(job), {}};
   Job result = job;
   result.twin = nullptr;
-  if (part == Part::kProducer) result.sink = sinks::Store{values}, result.rope.reset();
-  if (part == Part::kSink) result.producer = producers::Load{values};
+  if (!has(Part::kProducer)) result.producer = producers::Load{values};
+  if (!has(Part::kTransform)) result.rope.reset(), result.hadamard = {};
+  if (!has(Part::kSink)) result.sink = sinks::Store{values};
   return result;
 }
 
 Plan make_plan(const Job& job, GpuFacts gpu) {
   Plan plan;
-  if (!route(job, Part::kWhole, gpu, plan) && !route_in_two_steps(job, gpu, plan))
+  using enum Part;
+  if (!route(job, kWhole, gpu, plan) && !route_in_parts(job, {kBeforeSink, kSink}, gpu, plan) &&
+      !route_in_parts(job, {kProducer, kAfterProducer}, gpu, plan) &&
+      !route_in_parts(job, {kProducer, kTransform, kSink}, gpu, plan))
     throw std::logic_error("quantops: the catalog has no kernel for this call");
   // What follows the last step is someone else's kernel, which might read before it waits.
   plan.steps.back().next_starts_early &= gpu.early_launch;

@@ -27,6 +27,8 @@ class Divisor {
     return of(divisor).quotient(dividend);
   }
 
+  static __device__ __forceinline__ float inverse(float value) { return of(value).inverse_; }
+
   __device__ __forceinline__ float value() const { return value_; }
 
   // The signs are arranged so that -0 stays -0.

@@ -25,6 +25,10 @@ concept IsProducer =
 template <class Producer>
 concept HasRowStatistics = Producer::kHasRowStatistics;
 
+// Its `compute` exchanges values between lanes, so the whole warp calls it.
+template <class Producer>
+concept UsesWarp = Producer::kUsesWarp;
+
 template <class T, int N>
 struct ChunkPair {
   Chunk<T, N> first, second;

@@ -1,6 +1,7 @@
 // The kernel shape for elementwise work and small groups: a flat grid with one chunk for each thread.
 #pragma once
 
+#include "cuda/producers/producer.cuh"
 #include "cuda/shapes/padding.cuh"
 #include "cuda/sinks/sink.cuh"
 
@@ -84,8 +85,9 @@ __global__ void __launch_bounds__(ChunkGrid::kMostThreads,
         const bool is_skipped = map.mask.skips(place.row);
         if (is_skipped) sink.template skip<N>(place, group, map.mask);
         // Beside a row that is in use, a skipped one stays for the shuffles, with nothing to do.
-        if (Sink::kHasGroups ? __all_sync(kFullWarp, is_skipped) : is_skipped) continue;
-        if (Sink::kHasGroups && is_skipped) place.count = 0, group.is_first_lane = false;
+        constexpr bool kShuffles = Sink::kHasGroups || UsesWarp<Producer>;
+        if (kShuffles ? __all_sync(kFullWarp, is_skipped) : is_skipped) continue;
+        if (kShuffles && is_skipped) place.count = 0, group.is_first_lane = false;
       }
     }
     const auto fetched = producer.template fetch<N>(place);

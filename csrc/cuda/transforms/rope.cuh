@@ -6,8 +6,8 @@
 
 namespace quantops::cuda {
 
-// A transform is made on the host from its job. As a producer does, it first only loads, in `fetch`, and then
-// changes a thread's chunks in `apply`.
+// One with operands is made on the host from its job. As a producer does, it first only loads, in `fetch`,
+// and then changes a thread's chunks in `apply`.
 template <class Transform, class Value>
 concept IsTransform = std::constructible_from<Transform, Job> &&
                       requires(const Transform transform, Chunk<Value, 8> (&chunks)[2]) {

@@ -1,0 +1,47 @@
+// FP4 groups whose scale is the best of several candidates.
+#pragma once
+
+#include "cuda/primitives/sums.cuh"
+#include "cuda/sinks/quantize.cuh"
+#include "quantops/scale_search.h"
+
+namespace quantops::cuda {
+
+template <class Format, class Rows>
+struct SearchedGroups : Quantize<Format, Rows, MeasuredScale<Format>, ByteScales, Format::kGroupSize> {
+  using SearchedGroups::Quantize::Quantize;
+
+  template <class T, int N>
+  __device__ __forceinline__ void consume(const Chunk<T, N>& chunk, auto place, Group group,
+                                          float global_scale) const {
+    using Choices = Candidates<typename Format::Rule>;
+    constexpr int kLanes = Format::kGroupSize / N;
+    const Range range = merge_lanes<false>(range_of<false>(chunk), kLanes);
+    const uint32_t first = this->scale_of(range, global_scale).stored;
+    const float unit = Choices::unit(first, global_scale);
+    Floats<N> magnitudes = chunk.widen();
+    for (float& each : magnitudes.at) each = fabsf(each) * unit;
+
+    const auto error_of = [&](uint32_t stored) {
+      const auto candidate = Candidate::of<Divisor>(Choices::in_units(stored, first));
+      float runs[N / kSearchRun] = {};
+      for (int i = 0; i < N; ++i)
+        runs[i / kSearchRun] = candidate.add_error(runs[i / kSearchRun], magnitudes.at[i]);
+      return sum_lanes(sum_in_order<N / kSearchRun>(runs), kLanes);
+    };
+    const Search search = this->choice.options.search;
+    uint32_t best = first;
+    float least = error_of(first);
+#pragma unroll 1
+    for (int number = 1; number < Choices::count(search); ++number) {
+      const uint32_t stored = Choices::other(number, first, range, global_scale, search);
+      if (const float error = error_of(stored); error < least) least = error, best = stored;
+    }
+
+    const Scale scale = Choices::scale(Choices::applies(first, global_scale) ? best : first, global_scale);
+    this->write_codes(chunk, place, scale, range);
+    this->write_scale(place.row, group, scale);
+  }
+};
+
+}  // namespace quantops::cuda
