@@ -24,7 +24,20 @@ from benchmarks.peers.pool import jobs_for, time_peers
 from benchmarks.results import DIRECTORY, Results
 from benchmarks.summary import summarize
 
-GPU_SUITES = ("first-call", "host", "table", "mlp", "models", "decode", "cliffs", "views", "growth")
+GPU_SUITES = (
+    "first-call",
+    "host",
+    "table",
+    "mlp",
+    "models",
+    "decode",
+    "experts",
+    "fp4",
+    "linear",
+    "cliffs",
+    "views",
+    "growth",
+)
 SAVE_SECONDS = 2
 CORES = len(os.sched_getaffinity(0))
 

@@ -31,7 +31,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 def plain_call(workload: Workload, arguments: Arguments) -> Call:
     if workload.operator in MODELS:
-        return MODELS[workload.operator].fp8_call(arguments)
+        return MODELS[workload.operator].quantized_call(arguments)
     function = (
         fp8_mlp.fp8_mlp if workload.operator == MLP_OPERATOR else getattr(ops, workload.operator).default
     )

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from benchmarks import models, workloads
+from benchmarks import models, weights, workloads
 from benchmarks.blocks import BLOCKS
+from benchmarks.experts import EXPERT_WORKLOADS
 from benchmarks.targets import NONE_SKIPPED, SKIPPED
 from benchmarks.views import SMALL_LAST_DIMENSIONS, VIEWS
 from benchmarks.workloads import TABLE, Arguments, Workload
 from examples import dit_block
 
 LARGE_ROWS = 16384
-CPU_SUITES = ("cpu", "cpu-views")
+CPU_SUITES = ("cpu", "cpu-views", "cpu-fp4")
 
 
 @dataclass(frozen=True)
@@ -133,8 +134,17 @@ def all_cases() -> list[Case]:
         *(Case("table", workload, 2048, floor_target=0.88) for workload in BLOCKS),
         *(Case("mlp", workloads.MLP, rows) for rows in (16, 256, 8192)),
         *(Case("models", models.LAYER, rows, peer_target=1.0) for rows in (1, 16, 256, 8192)),
+        *(Case("models", models.NVFP4_LAYER, rows) for rows in (1, 16)),
         Case("models", models.DIT_BLOCK, dit_block.TOKENS, peer_target=1.0),
         *(Case("decode", workload, rows) for rows in (128, 1, 16, 256) for workload in (*table, *BLOCKS)),
+        *(Case("experts", workload, rows) for workload, rows in EXPERT_WORKLOADS.items()),
+        *(Case("fp4", workload, LARGE_ROWS) for workload in workloads.ACCURATE),
+        *(
+            Case("linear", weights.linear(format, *shape), rows)
+            for format, tokens in weights.TOKENS.items()
+            for shape in weights.SHAPES
+            for rows in tokens
+        ),
         *_format_cliffs(),
         *_shape_cliffs(),
         *_storage_cliffs(),
@@ -143,5 +153,7 @@ def all_cases() -> list[Case]:
         *(Case("growth", workload, rows) for workload in table for rows in (2048, 20480)),
         *(Case("cpu", workload, 2048, peer_target=workload.cpu_lead) for workload in table),
         *(Case("cpu", workload, 2048, peer_target=1.0) for workload in BLOCKS),
+        Case("cpu-fp4", workloads.NVFP4_SEARCH, 2048),
+        *(Case("cpu-fp4", weights.linear(format, *weights.SHAPES[1]), 1) for format in weights.TOKENS),
         *(Case("cpu-views", view.workload, view.rows) for view in (*SMALL_LAST_DIMENSIONS, *VIEWS)),
     ]

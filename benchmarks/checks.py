@@ -36,6 +36,10 @@ def checker(case: Case, arguments: Arguments) -> Check:
         return functools.partial(_check_shared_scales, workload, arguments)
     if workload.operator == "qk_norm_rope":
         return _rotary_checker(whole)
+    if workload.operator == "linear":
+        return _linear_checker(whole)
+    if case.suite == "experts":
+        return _first_experts_checker(whole)
     sample = _Sample(whole)
     return lambda results: sample.call.verify(tuple(map(sample.cut, results)))
 
@@ -89,6 +93,20 @@ def _rotary_checker(whole: Any) -> Check:
     rows = _some_rows(len(whole.arguments["q"]))
     sample = whole.replace(**{name: whole.arguments[name][rows] for name in ("q", "k", "positions")})
     return lambda results: sample.verify(tuple(result[rows] for result in results))
+
+
+def _linear_checker(whole: Any) -> Check:
+    outputs = _some_rows(len(whole.arguments["q"]))
+    sample = whole.replace(**{name: _select(whole.arguments[name], outputs) for name in ("q", "scale")})
+    return lambda results: sample.verify(results[0][:, outputs])
+
+
+def _first_experts_checker(whole: Any) -> Check:
+    """Or the first gathered rows. Either way, they have the first entries of each result."""
+    names = ("row_indices",) if "row_indices" in whole.arguments else ("x", "row_counts")
+    sample = whole.replace(**{name: whole.arguments[name][:2] for name in names})
+    lengths = [len(expected) for expected in sample.expected]
+    return lambda results: sample.verify([each[:n] for each, n in zip(results, lengths, strict=True)])
 
 
 def _check_model(bound: float, arguments: Arguments, results: Tensors) -> None:

@@ -82,6 +82,23 @@ def quantize_groups(
     return q.flatten(-2), _arrange(stored.squeeze(-1), layout)
 
 
+def nvfp4_search(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
+    groups = x.float().unflatten(-1, (-1, 16))
+    sizes = groups.abs() * global_scale
+    first = _cast(sizes.amax(-1, keepdim=True) / 6, E4M3).view(torch.uint8)
+    best, least = first, torch.full(first.shape, torch.inf, device=x.device)
+    for step in (0, -2, -1, 1, 2, 3, 4, 5, 6):
+        stored = (first.int() + step).clamp(1, 126).to(torch.uint8)
+        scale = stored.view(E4M3).float()
+        quotients = (sizes / scale).clamp_(max=6)
+        # Adding this rounds to E2M1's steps.
+        rounder = (quotients.clamp(min=1).view(torch.int32) & 0x7F800000).view(torch.float32).mul_(2**22)
+        error = quotients.add_(rounder).sub_(rounder).mul_(scale).sub_(sizes).square_().sum(-1, keepdim=True)
+        best, least = stored.where(error < least, best), least.minimum(error)
+    scale = best.view(E4M3)
+    return _encode_e2m1(groups / (scale.float() / global_scale)).flatten(-2), scale.squeeze(-1)
+
+
 def dequantize_groups(
     q: Tensor,
     scale: Tensor,

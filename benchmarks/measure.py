@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks import calls, checks
-from benchmarks.cases import Case
+from benchmarks.cases import LARGE_ROWS, Case
 from benchmarks.floor import Floor
 from benchmarks.models import Products, bfloat16_call
 from benchmarks.results import (
@@ -28,15 +28,19 @@ from benchmarks.workloads import Arguments
 from quantops import _info
 
 HOST_ROUNDS, HOST_CALLS = 3, 1000
-SUITES_WITH_FLOOR = ("table", "decode", "cliffs", "views")
-SUITES_TIMED_BOTH_WAYS = ("decode", "mlp", "models")
+# An almost empty buffer takes far more memory than a call reads.
+MOST_INPUT_BYTES = 12 * 10**9
+SUITES_WITH_FLOOR = ("table", "decode", "experts", "fp4", "cliffs", "views")
+SUITES_TIMED_BOTH_WAYS = ("decode", "mlp", "models", "linear")
 
 
 def time_rotating(timer: Timer, case: Case, first: Arguments, bind: Callable[[Arguments], Call]) -> float:
     """Times `bind(arguments)` over `first` and as many more sets of arguments as the timer wants."""
-    count = timer.sets(case.rows, calls.read_bytes(case.workload, first))
+    rows = LARGE_ROWS if case.workload.is_never_cached else case.rows
+    count = timer.sets(rows, calls.read_bytes(case.workload, first))
+    count = min(count, max(2, MOST_INPUT_BYTES // sum(tensor.nbytes for tensor in calls.tensors_in(first))))
     sets = [first, *(case.arguments(first[0].device.type) for _ in range(count - 1))]
-    return timer.time([bind(arguments) for arguments in sets], case.rows)
+    return timer.time([bind(arguments) for arguments in sets], rows)
 
 
 class Bench:
@@ -99,8 +103,8 @@ class Bench:
         def time(bind: Callable[[Arguments], Call]) -> float:
             return time_rotating(self.timer, case, arguments, lambda given: Products(bind(given)))
 
-        fp8_call = functools.partial(calls.plain_call, case.workload)
-        return {FP8_PRODUCTS: time(fp8_call), BFLOAT16_PRODUCTS: time(bfloat16_call)}
+        quantized_call = functools.partial(calls.plain_call, case.workload)
+        return {FP8_PRODUCTS: time(quantized_call), BFLOAT16_PRODUCTS: time(bfloat16_call)}
 
     def _host_times(self, case: Case, arguments: Arguments) -> dict[str, float]:
         small = torch.randn(case.rows, case.workload.width, dtype=case.dtype, device=self.device)

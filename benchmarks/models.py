@@ -21,7 +21,7 @@ from examples.layers import with_random_weights
 @dataclass(frozen=True)
 class Model:
     plain: type[nn.Module]
-    fp8: Callable[[Any], nn.Module]
+    quantized: Callable[[Any], nn.Module]
     random_inputs: Callable[..., tuple[Tensor, ...]]
     error_bound: float
 
@@ -32,8 +32,8 @@ class Model:
             with_random_weights(self.plain, x.shape[1], x.device),
         )
 
-    def fp8_call(self, arguments: Arguments) -> Call:
-        return functools.partial(self.fp8(arguments[-1]), *arguments[:-1])
+    def quantized_call(self, arguments: Arguments) -> Call:
+        return functools.partial(self.quantized(arguments[-1]), *arguments[:-1])
 
 
 MODELS = {
@@ -43,11 +43,18 @@ MODELS = {
         decoder_layer.random_inputs,
         decoder_layer.ERROR_BOUND,
     ),
+    "nvfp4_layer": Model(
+        decoder_layer.PlainLayer,
+        decoder_layer.Nvfp4Layer,
+        decoder_layer.random_inputs,
+        decoder_layer.NVFP4_ERROR_BOUND,
+    ),
     "dit_block": Model(
         dit_block.PlainBlock, dit_block.Fp8Block, dit_block.random_inputs, dit_block.ERROR_BOUND
     ),
 }
 LAYER = Workload("decoder layer", "decoder_layer", MODELS["decoder_layer"].arguments, decoder_layer.WIDTH)
+NVFP4_LAYER = Workload("decoder layer, NVFP4 weights", "nvfp4_layer", LAYER.arguments, decoder_layer.WIDTH)
 DIT_BLOCK = Workload("DiT block", "dit_block", MODELS["dit_block"].arguments, dit_block.WIDTH)
 
 
@@ -66,7 +73,7 @@ class Products(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = functools.partial(func, *args, **(kwargs or {}))
-        if func in (torch._scaled_mm_v2, F.linear, F.scaled_dot_product_attention):
+        if func in (torch._scaled_mm_v2, torch.ops.quantops.linear, F.linear, F.scaled_dot_product_attention):
             self.calls.append(call)
         return call()
 

@@ -48,6 +48,8 @@ class Workload:
     buffers: Callable[[Arguments], tuple[torch.Tensor, ...]] | None = None
     # The names of the last arguments, where the operator takes them only by keyword.
     keywords: tuple[str, ...] = ()
+    # Weights come from memory however few the rows are, since a model has many.
+    is_never_cached: bool = False
 
     @property
     def writes_to_buffers(self) -> bool:
@@ -93,6 +95,11 @@ def quantized(producer: Workload, name: str, form: Format, **fields: Any) -> Wor
 
     fused = replace(producer, name=name, operator=f"{producer.operator}_quantize", arguments=arguments)
     return replace(fused, **{"lead": 1.0, "cpu_lead": 1.0, **fields})
+
+
+def rotated(name: str, form: Format, size: int) -> Workload:
+    plain = groups(f"Hadamard {size} + {name}", form)
+    return replace(plain, arguments=lambda new: (*plain.arguments(new), size), keywords=("hadamard",))
 
 
 def _sglang_groups(layout: str) -> Callable[[New], Arguments]:
@@ -223,3 +230,13 @@ _TABLE = (
     quantized(ADD_RMS_NORM, "add-norm + NVFP4", NVFP4),
 )
 TABLE = {workload.name: workload for workload in _TABLE}
+
+ACCURATE = (
+    groups("NVFP4, four_over_six", ("nvfp4", None, "row", "four_over_six")),
+    NVFP4_SEARCH := groups("NVFP4, search", ("nvfp4", None, "row", "search")),
+    groups("MXFP4, search", ("mxfp4", None, "row", "search")),
+    rotated("MXFP4", ("mxfp4", None, "row", None), 32),
+    rotated("MXFP4, search", ("mxfp4", None, "row", "search"), 32),
+    rotated("group FP8", GROUP_FP8, 32),
+    on_input("hadamard_transform, 32", "hadamard_transform", 32),
+)

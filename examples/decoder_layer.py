@@ -1,9 +1,12 @@
-"""A Qwen3-8B-sized decoder layer in row-wise FP8. Five quantops calls do all but the products and attention.
+"""A Qwen3-8B-sized decoder layer in row-wise FP8, where five quantops calls do all but the products and
+attention, and with NVFP4 weights, where quantops does the products too.
 
 Run it to see its error against float32. `python -m benchmarks --suites models` times it in a CUDA graph.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +26,7 @@ from examples.layers import (
 )
 
 WIDTH = 4096
-ERROR_BOUND = 0.1
+ERROR_BOUND, NVFP4_ERROR_BOUND = 0.1, 0.25
 
 
 class PlainLayer(nn.Module):
@@ -51,23 +54,49 @@ class PlainLayer(nn.Module):
         return self.down(F.silu(gate) * up), residual
 
 
-class Fp8Layer(nn.Module):
-    def __init__(self, plain: PlainLayer) -> None:
+class QuantizedLayer(nn.Module):
+    def __init__(self, plain: PlainLayer, linear: Callable[[nn.Linear], nn.Module]) -> None:
         super().__init__()
         self.heads = plain.heads
         self.attention_norm, self.mlp_norm = plain.attention_norm.weight, plain.mlp_norm.weight
         self.q_norm, self.k_norm = plain.q_norm.weight, plain.k_norm.weight
-        self.qkv, self.out = Fp8Linear(plain.qkv), Fp8Linear(plain.out)
-        self.gate_up, self.down = Fp8Linear(plain.gate_up), Fp8Linear(plain.down)
+        self.qkv, self.out = linear(plain.qkv), linear(plain.out)
+        self.gate_up, self.down = linear(plain.gate_up), linear(plain.down)
+
+    def attend(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        query, key, value = qkv.unflatten(-1, (-1, HEAD)).split(self.heads, -2)
+        query, key = quantops.qk_norm_rope(query, key, self.q_norm, self.k_norm, EPS, cos, sin)
+        return attention(query, key, value, causal=True)
+
+
+class Fp8Layer(QuantizedLayer):
+    def __init__(self, plain: PlainLayer) -> None:
+        super().__init__(plain, Fp8Linear)
 
     def forward(self, x: Tensor, residual: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         q, scale, residual = quantops.add_rms_norm_quantize(x, residual, self.attention_norm, EPS, "fp8", -1)
-        query, key, value = self.qkv(q, scale).unflatten(-1, (-1, HEAD)).split(self.heads, -2)
-        query, key = quantops.qk_norm_rope(query, key, self.q_norm, self.k_norm, EPS, cos, sin)
-        x = self.out(*quantops.quantize_groups(attention(query, key, value, causal=True), "fp8", -1))
+        x = self.out(*quantops.quantize_groups(self.attend(self.qkv(q, scale), cos, sin), "fp8", -1))
         q, scale, residual = quantops.add_rms_norm_quantize(x, residual, self.mlp_norm, EPS, "fp8", -1)
         q, scale = quantops.act_and_mul_quantize(self.gate_up(q, scale), "silu", "fp8", -1)
         return self.down(q, scale), residual
+
+
+class Nvfp4Layer(QuantizedLayer):
+    """Activations stay in bfloat16, so it needs no FP4 or FP8 hardware."""
+
+    def __init__(self, plain: PlainLayer) -> None:
+        def linear(layer: nn.Linear) -> nn.Module:
+            return quantops.nn.Linear(
+                quantops.Quantized.from_float(layer.weight, "nvfp4", scale_rule="search")
+            )
+
+        super().__init__(plain, linear)
+
+    def forward(self, x: Tensor, residual: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        x, residual = quantops.add_rms_norm(x, residual, self.attention_norm, EPS)
+        x = self.out(self.attend(self.qkv(x), cos, sin))
+        x, residual = quantops.add_rms_norm(x, residual, self.mlp_norm, EPS)
+        return self.down(quantops.silu_and_mul(self.gate_up(x))), residual
 
 
 def random_inputs(batch: int, tokens: int, width: int, device: torch.device | str) -> tuple[Tensor, ...]:
@@ -75,16 +104,17 @@ def random_inputs(batch: int, tokens: int, width: int, device: torch.device | st
     return x, residual, *rotary_tables(tokens, torch.bfloat16, device)
 
 
-def error_against_float32(batch: int, tokens: int, width: int, device: str) -> float:
-    plain, inputs = (
-        with_random_weights(PlainLayer, width, device),
-        random_inputs(batch, tokens, width, device),
-    )
-    results, expected = Fp8Layer(plain)(*inputs), in_float32(plain)(*(x.float() for x in inputs))
+def error_against_float32(
+    batch: int, tokens: int, width: int, device: str, layer: Callable[[PlainLayer], nn.Module] = Fp8Layer
+) -> float:
+    plain = with_random_weights(PlainLayer, width, device)
+    inputs = random_inputs(batch, tokens, width, device)
+    results, expected = layer(plain)(*inputs), in_float32(plain)(*(x.float() for x in inputs))
     return max(map(relative_error, results, expected))
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    error = error_against_float32(1, 16, WIDTH, "cuda" if torch.cuda.is_available() else "cpu")
-    print(f"relative error against float32: {error:.1%}")
+    for each in (Fp8Layer, Nvfp4Layer):
+        torch.manual_seed(0)
+        error = error_against_float32(1, 16, WIDTH, "cuda" if torch.cuda.is_available() else "cpu", each)
+        print(f"{each.__name__}: relative error against float32: {error:.1%}")

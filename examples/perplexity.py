@@ -1,4 +1,4 @@
-"""Perplexity and size of a Hugging Face causal model with its linear layers in each format.
+"""Perplexity, KL divergence and size of a Hugging Face causal model with its linear layers in each format.
 
 Weights and activations are quantized, decoded again and multiplied in float32, so the figures show what
 a format costs in accuracy, on any device. The embedding and the output head stay as they are.
@@ -10,7 +10,7 @@ from __future__ import annotations
 import argparse
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from tqdm import tqdm
 
 import quantops
 
@@ -32,13 +33,19 @@ def unquantized(x: Tensor) -> tuple[Tensor, int]:
     return x, 2 * x.numel()
 
 
-def groups(format: str, group_size: int | None, x: Tensor) -> tuple[Tensor, int]:
-    global_scale = quantops.calculate_nvfp4_global_scale(x).amin() if format == "nvfp4" else None
-    q, scale = quantops.quantize_groups(x, format, group_size, global_scale=global_scale)
-    decoded = quantops.dequantize_groups(
-        q, scale, format, group_size, global_scale=global_scale, out_dtype=x.dtype
-    )
-    return decoded, q.nbytes + scale.nbytes
+def groups(
+    format: str,
+    x: Tensor,
+    group_size: int | None = None,
+    rule: str | None = None,
+    hadamard: int | None = None,
+) -> tuple[Tensor, int]:
+    def rotated(values: Tensor) -> Tensor:
+        return quantops.hadamard_transform(values, hadamard) if hadamard else values
+
+    # The rotation is its own inverse. A real model skips the second, since it cancels in the product.
+    stored = quantops.Quantized.from_float(rotated(x), format, group_size, scale_rule=rule)
+    return rotated(stored.dequantize()), stored.q.nbytes + stored.scale.nbytes
 
 
 def tiles(x: Tensor) -> tuple[Tensor, int]:
@@ -51,22 +58,29 @@ class Recipe(NamedTuple):
     activations: RoundTrip
 
 
-def both(format: str, group_size: int | None = None) -> Recipe:
-    return Recipe(partial(groups, format, group_size), partial(groups, format, group_size))
+def both(format: str, **options: Any) -> Recipe:
+    return Recipe(partial(groups, format, **options), partial(groups, format, **options))
 
 
 RECIPES = {
     "unquantized": Recipe(unquantized, unquantized),
     "fp8-tiles": Recipe(tiles, both("fp8").activations),
     "fp8": both("fp8"),
-    "fp8-row": both("fp8", -1),
+    "fp8-row": both("fp8", group_size=-1),
     "int8": both("int8"),
-    "int8-row": both("int8", -1),
+    "int8-row": both("int8", group_size=-1),
     "mxfp8": both("mxfp8"),
     "nvfp4": both("nvfp4"),
+    "nvfp4-four-over-six": both("nvfp4", rule="four_over_six"),
+    "nvfp4-search": both("nvfp4", rule="search"),
+    "nvfp4-hadamard": both("nvfp4", hadamard=16),
     "mxfp4": both("mxfp4"),
-    "nvfp4-weights": Recipe(both("nvfp4").weights, unquantized),
-    "mxfp4-weights": Recipe(both("mxfp4").weights, unquantized),
+    "mxfp4-search": both("mxfp4", rule="search"),
+    "mxfp4-search-hadamard": both("mxfp4", rule="search", hadamard=32),
+}
+RECIPES |= {
+    f"{name}-weights": Recipe(RECIPES[name].weights, unquantized)
+    for name in ("nvfp4", "nvfp4-search", "mxfp4", "mxfp4-search")
 }
 
 
@@ -84,26 +98,51 @@ class Linears:
                 self.weights.append((weight, weight.clone()))
                 layer.register_forward_pre_hook(lambda _, inputs: self.recipe.activations(inputs[0])[0])
 
-    def use(self, recipe: Recipe) -> int:
-        """Returns the bytes that the weights take."""
+    def use(self, recipe: Recipe) -> tuple[int, float]:
+        """Returns the bytes that the weights take, and their squared error relative to their squares."""
         self.recipe = recipe
-        total = 0
+        total, error, squares = 0, 0.0, 0.0
         for weight, original in self.weights:
             decoded, size = recipe.weights(original)
             weight.copy_(decoded)
             total += size
-        return total
+            error += (decoded - original).square().sum().item()
+            squares += original.square().sum().item()
+        return total, error / squares
 
 
-@torch.no_grad()
-def perplexity(model: Any, windows: list[Tensor], name: str) -> float:
-    loss = 0.0
-    for done, window in enumerate(windows):
-        print(f"\r{name}: window {done + 1} of {len(windows)}", end="", file=sys.stderr, flush=True)
-        logits = model(window[None], use_cache=False).logits[0]
-        loss += F.cross_entropy(logits[:-1], window[1:], reduction="sum").item()
-    print("\r\033[K" if sys.stderr.isatty() else "\n", end="", file=sys.stderr)
-    return math.exp(loss / sum(len(window) - 1 for window in windows))
+def predictions(model: Any, windows: list[Tensor], name: str) -> Iterator[Tensor]:
+    """Each window's log-probabilities of the next token."""
+    for window in tqdm(windows, name, leave=False):
+        yield model(window[None], use_cache=False).logits[0, :-1].log_softmax(-1)
+
+
+def scores(
+    predicted: Iterable[Tensor], reference: list[Tensor], windows: list[Tensor]
+) -> tuple[float, float]:
+    """Perplexity, and the mean KL divergence from the reference."""
+    loss = divergence = 0.0
+    for ours, true, window in zip(predicted, reference, windows, strict=True):
+        loss += F.nll_loss(ours, window[1:], reduction="sum").item()
+        divergence += F.kl_div(ours, true.to(ours.device), reduction="sum", log_target=True).item()
+    tokens = sum(len(window) - 1 for window in windows)
+    return math.exp(loss / tokens), divergence / tokens
+
+
+def draw(divergences: dict[str, float], path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1 + 0.27 * len(divergences)), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(list(divergences), list(divergences.values()), color="#1f6fb4"), fmt=" %.3f")
+    axes.set(
+        xlabel="KL divergence from the unquantized model (lower is better)",
+        ylim=(len(divergences) - 0.4, -0.6),
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    with rc_context({"svg.hashsalt": "quantops", "svg.fonttype": "none"}):
+        figure.savefig(path)
 
 
 def parse_options() -> argparse.Namespace:
@@ -114,6 +153,7 @@ def parse_options() -> argparse.Namespace:
     add("--tokens", type=int, default=4096, help="how much of the text to use")
     add("--window", type=int, default=512, help="tokens in one forward pass")
     add("--formats", nargs="+", choices=RECIPES, default=list(RECIPES))
+    add("--chart", type=Path, help="an image to draw the divergences in; needs matplotlib")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
     if min(options.tokens, options.window) < 2:
@@ -138,19 +178,24 @@ def load(options: argparse.Namespace) -> tuple[Any, list[Tensor]]:
     return model.to(options.device), [window for window in windows if len(window) > 1]
 
 
+@torch.no_grad()
 def main() -> None:
     options = parse_options()
     model, windows = load(options)
     linears = Linears(model)
     count = sum(weight.numel() for weight, _ in linears.weights)
     print(f"{options.model}: {count / 1e6:.1f} M linear weights, {sum(map(len, windows))} tokens\n")
-    print(
-        "| Format | Perplexity | Linear weights (MB) | Bits a weight |\n| --- | --- | --- | --- |", flush=True
-    )
+    print("| Format | Perplexity | KL divergence | Relative MSE | Linear weights (MB) | Bits a weight |")
+    print("| --- " * 6 + "|", flush=True)
+    reference = [each.cpu() for each in predictions(model, windows, "reference")]
+    divergences = {}
     for name in options.formats:
-        size = linears.use(RECIPES[name])
-        value = perplexity(model, windows, name)
-        print(f"| `{name}` | {value:.2f} | {size / 1e6:.1f} | {8 * size / count:.2f} |", flush=True)
+        size, error = linears.use(RECIPES[name])
+        perplexity, divergences[name] = scores(predictions(model, windows, name), reference, windows)
+        figures = f"{perplexity:.2f} | {divergences[name]:.3f} | {error:.5f}"
+        print(f"| `{name}` | {figures} | {size / 1e6:.1f} | {8 * size / count:.2f} |", flush=True)
+    if options.chart:
+        draw(divergences, options.chart)
 
 
 if __name__ == "__main__":

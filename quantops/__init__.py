@@ -9,8 +9,10 @@ from quantops._warnings import forward_warnings
 load()
 forward_warnings()
 
+from quantops import nn  # noqa: E402
 from quantops._activations import act, act_and_mul, act_and_mul_quantize, act_quantize  # noqa: E402
 from quantops._formats import (  # noqa: E402
+    convert_layout,
     dequantize_groups,
     dequantize_tiles,
     gather_quantize,
@@ -18,6 +20,7 @@ from quantops._formats import (  # noqa: E402
     quantize_groups,
     quantize_tiles,
 )
+from quantops._linear import linear  # noqa: E402
 from quantops._norms import (  # noqa: E402
     add_layer_norm,
     add_layer_norm_quantize,
@@ -28,6 +31,7 @@ from quantops._norms import (  # noqa: E402
     rms_norm,
     rms_norm_quantize,
 )
+from quantops._quantized import Quantized  # noqa: E402
 from quantops._rope import qk_norm_rope, rope  # noqa: E402
 from quantops._sglang import (  # noqa: E402
     SUPPORTED_ACTIVATIONS,
@@ -56,6 +60,7 @@ from quantops._tensorrt_llm import calculate_nvfp4_global_scale, fp4_dequantize,
 __all__ = [
     "SUPPORTED_ACTIVATIONS",
     "SUPPORTED_UNARY_ACTIVATIONS",
+    "Quantized",
     "act",
     "act_and_mul",
     "act_and_mul_quantize",
@@ -66,6 +71,7 @@ __all__ = [
     "add_rms_norm_quantize",
     "calculate_nvfp4_global_scale",
     "can_use_residual_gate_add_cuda",
+    "convert_layout",
     "dequantize",
     "dequantize_groups",
     "dequantize_tiles",
@@ -82,6 +88,8 @@ __all__ = [
     "layer_norm",
     "layer_norm_quantize",
     "library_path",
+    "linear",
+    "nn",
     "per_token_group_quant_8bit",
     "qk_norm_rope",
     "quantize",

@@ -89,9 +89,10 @@ class Call:
                     return None
         return {name: axis.dim for name, axis in axes.items()}
 
-    @property
-    def splits_rows(self) -> bool:
-        return self.operator in SHARDINGS and self._sharding.splits_rows
+    def follows_rows(self, name: str) -> bool:
+        """Whether this argument is given, and has values for the rows of the first."""
+        is_given = self.values.get(name) is not None
+        return is_given and self.operator in SHARDINGS and name not in self._sharding.whole
 
     @property
     def _x(self) -> torch.Tensor:
@@ -125,6 +126,13 @@ class Call:
         if name in PER_ROW and (tensor.ndim < 2 or dim == x.ndim - 1):
             return None
         if name == self._sharding.scale and (size := self._sharding.group_size):
+            if name not in self.results and not self._sharding.is_swizzled and 1 < tensor.ndim < x.ndim:
+                # Checkpoints leave out the last dimension of a scale that has one group in a row.
+                if dim == x.ndim - 1:
+                    raise _CannotCut
+                return _broadcast_axis(tensor, dim) if tensor.ndim == x.ndim - 1 else None
+            if name not in self.results and tensor.numel() == 1:
+                return None
             group_size = size if size > 0 else max(1, self._width)
             return self._scale_axis(name, tensor, dim, group_size)
 

@@ -79,6 +79,13 @@ def dequantize_groups(
     return torch.ops.quantops.dequantize_groups(q, scale, format, group_size, layout, global_scale, out_dtype)
 
 
+def convert_layout(
+    q: Tensor, scale: Tensor, format: str, source: str, target: str, group_size: int | None = None
+) -> Tensor:
+    """Return the scale that quantizing to the layout `target` would have given. Only `q`'s shape is read."""
+    return torch.ops.quantops.convert_layout(q, scale, format, source, target, group_size)
+
+
 def quantize_tiles(
     x: Tensor, tile_rows: int = 128, tile_cols: int = 128, scale_rule: str = "exact"
 ) -> tuple[Tensor, Tensor]:

@@ -158,7 +158,7 @@ def _run(_: type, operator: _Operator, types: Any, args: Sequence[Any], kwargs: 
     arguments = _bind(operator, args, kwargs)
     mesh = _common_mesh(operator, arguments)
     call = _describe(operator, arguments)
-    if call.splits_rows and any(arguments.get(name) is not None for name in (*PER_ROW, *_SORTED_ROWS)):
+    if any(map(call.follows_rows, (*PER_ROW, *_SORTED_ROWS))):
         _give_each_row_its_own(arguments, mesh)
         if _SORTED_ROWS[0] in arguments:
             _fold_sorted_rows(arguments, mesh)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib.metadata
 from types import ModuleType
 
-from benchmarks.peers import bfloat16, comfy_kitchen, inductor, sglang, torchao
+from benchmarks.peers import bfloat16, comfy_kitchen, eager, humming, inductor, sglang, torchao, unfused
 
 PEERS: dict[str, ModuleType] = {
     "sglang": sglang,
@@ -17,12 +17,23 @@ PEERS: dict[str, ModuleType] = {
     "torchao": torchao,
     "torch.compile": inductor,
     "bfloat16": bfloat16,
+    "humming": humming,
+    "unfused": unfused,
+    "eager": eager,
 }
 
 
 def installed_versions() -> dict[str, str]:
     versions = {}
-    for package in ("torch-quantops", "torch", "triton", "sglang", "comfy-kitchen", "torchao"):
+    for package in (
+        "torch-quantops",
+        "torch",
+        "triton",
+        "sglang",
+        "comfy-kitchen",
+        "torchao",
+        "humming-kernels",
+    ):
         try:
             versions[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks import formulas
 from benchmarks.cases import Case
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, NVFP4_LAYER
 from benchmarks.timing import Call
 from benchmarks.workloads import MLP_OPERATOR, Arguments
 from examples import fp8_mlp
@@ -57,7 +57,7 @@ class _QuantizingLinear(torch.nn.Module):
 def fp8_twin(operator: str, plain: torch.nn.Module) -> torch.nn.Module:
     """The plain module, with FP8 products wherever the example has them."""
     twin = copy.deepcopy(plain)
-    for name, child in MODELS[operator].fp8(plain).named_children():
+    for name, child in MODELS[operator].quantized(plain).named_children():
         if isinstance(child, Fp8Linear):
             setattr(twin, name, _QuantizingLinear(child))
     return twin
@@ -68,7 +68,7 @@ def _forward(module: torch.nn.Module, *inputs: torch.Tensor) -> Any:
 
 
 def supports(case: Case) -> bool:
-    return True
+    return case.suite in ("table", "decode", "mlp", "models", "cpu") and case.workload != NVFP4_LAYER
 
 
 def bind(case: Case, arguments: Arguments) -> Call:

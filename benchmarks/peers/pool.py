@@ -25,7 +25,7 @@ from benchmarks.peers import PEERS
 from benchmarks.results import describe_error
 from benchmarks.timing import make_timer
 
-SUITES_WITH_PEERS = ("table", "decode", "mlp", "models", "cpu")
+SUITES_WITH_PEERS = ("table", "decode", "mlp", "models", "experts", "fp4", "linear", "cpu", "cpu-fp4")
 # How long a worker may take to notice the deadline, time one job or exit before it counts as stuck.
 GRACE_SECONDS, TIMING_SECONDS, EXIT_SECONDS = 15, 30, 3
 LATE = "not compiled by the deadline"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import quantops
 from benchmarks.calls import with_new_buffers
 from benchmarks.cases import Case
 from benchmarks.peers.sglang_import import kernel_module
@@ -186,9 +187,29 @@ KERNELS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _masked_silu_mul_fp8(x: Tensor, *others: Any) -> Call:
+    layout, counts = others[3], others[-1]
+    buffers = quantops.Quantized.empty(
+        (*x.shape[:-1], x.shape[-1] // 2), "fp8", layout=layout, device=x.device
+    )
+    return functools.partial(
+        _group_fp8,
+        x,
+        buffers.q,
+        buffers.scale,
+        scale_ue8m0=layout == "packed_tma",
+        fuse_silu_and_mul=True,
+        masked_m=counts,
+        expected_m=int(counts.float().mean()),
+        silu_and_mul_mode="dense",
+    )
+
+
 def supports(case: Case) -> bool:
-    return case.suite != "cpu" and case.name in KERNELS
+    return "_tma" in case.name if case.suite == "experts" else case.suite != "cpu" and case.name in KERNELS
 
 
 def bind(case: Case, arguments: Arguments) -> Call:
+    if case.suite == "experts":
+        return _masked_silu_mul_fp8(*arguments)
     return functools.partial(KERNELS[case.name], *arguments)

@@ -137,7 +137,7 @@ bool Call::start() {
   return false;
 }
 
-void Call::run(Job& job) {
+bool Call::run(Job& job) {
   if (rehearsal_ != nullptr) return rehearsal_->plan(job, *this);
   return device_.is_cuda() ? cuda::run(job, *this) : cpu::run(job, *this);
 }

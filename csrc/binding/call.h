@@ -46,7 +46,8 @@ class Call final : public Runtime {
 
   // Ends the checks. False when there is nothing to run: on Meta, or when every result is empty.
   bool start();
-  void run(Job& job);
+  // False only for a product that the back end leaves to torch.
+  bool run(Job& job);
   // Copies staged results to their buffers, and returns the results.
   std::span<Tensor> finish();
 

@@ -306,6 +306,20 @@ Gradients hadamard_derivative(Arguments arguments, at::TensorList gradients) {
   return {call_operator("quantops::hadamard_transform", {gradients[0], arguments[1]})};
 }
 
+Gradients linear_derivative(Arguments arguments, at::TensorList gradients) {
+  const Tensor gradient = gradients[0].to(at::kFloat);
+  const c10::IValue &q = arguments[1], &scale = arguments[2], &group_size = arguments[4],
+                    &tile_rows = arguments[7];
+  const int64_t size = group_size.toOptional<int64_t>().value_or(spec_of(Format::kFp8).group_size);
+  const Tensor weights =
+      tile_rows.toInt() == 1
+          ? call_operator("quantops::dequantize_groups",
+                          {q, scale, arguments[3], group_size, "row", arguments[5], at::kFloat})
+          : call_operator("quantops::dequantize_tiles",
+                          {q, scale, tile_rows, size == -1 ? INT32_MAX : size, at::kFloat});
+  return {like(gradient.matmul(weights), arguments[0]), {}, {}, {}, {}, {}, like(gradient, arguments[6])};
+}
+
 Gradients rope_derivative(Arguments arguments, at::TensorList gradients) {
   Rotation rotation(arguments.slice(2));
   Gradients results;

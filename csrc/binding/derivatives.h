@@ -14,6 +14,7 @@ Gradients relu2_derivative(Arguments arguments, at::TensorList gradients);
 Gradients act_and_mul_derivative(Arguments arguments, at::TensorList gradients);
 Gradients residual_gate_add_derivative(Arguments arguments, at::TensorList gradients);
 Gradients hadamard_derivative(Arguments arguments, at::TensorList gradients);
+Gradients linear_derivative(Arguments arguments, at::TensorList gradients);
 Gradients rope_derivative(Arguments arguments, at::TensorList gradients);
 Gradients qk_norm_rope_derivative(Arguments arguments, at::TensorList gradients);
 

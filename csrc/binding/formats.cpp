@@ -78,8 +78,8 @@ transforms::Hadamard checked_hadamard(const Call& call, std::string_view name, i
 }
 
 void check_global_scale(const Call& call, std::string_view name, const Tensor& global_scale,
-                        c10::SymIntArrayRef shape) {
-  check_dtype(call, name, global_scale.scalar_type(), {at::kFloat});
+                        c10::SymIntArrayRef shape, std::initializer_list<ScalarType> dtypes) {
+  check_dtype(call, name, global_scale.scalar_type(), dtypes);
   const SymInt count = global_scale.sym_numel();
   if (count.maybe_as_int() == 1) return;
   const Shape one_for_each_row = with_last(shape, 1);
@@ -92,15 +92,25 @@ void check_global_scale(const Call& call, std::string_view name, const Tensor& g
 }
 
 void check_global_scale(const Call& call, const FormatSpec& format, const Tensor* global_scale,
-                        c10::SymIntArrayRef shape) {
+                        c10::SymIntArrayRef shape, std::initializer_list<ScalarType> dtypes) {
   if (global_scale == nullptr) return;
   if (!format.has_global_scale)
     call.fail("expected no global_scale for format '", format.name, "', got a tensor");
-  check_global_scale(call, "global_scale", *global_scale, shape);
+  check_global_scale(call, "global_scale", *global_scale, shape, dtypes);
 }
 
 Shape grouped(c10::SymIntArrayRef shape, int64_t group_size) {
   return with_last(shape, group_size == kWholeRow ? SymInt(1) : ceil_div(shape.back(), group_size));
+}
+
+Shape tiled(c10::SymIntArrayRef shape, int64_t tile_rows, int64_t tile_cols) {
+  Shape tiles = grouped(shape, tile_cols);
+  tiles[tiles.size() - 2] = ceil_div(shape[shape.size() - 2], tile_rows);
+  return tiles;
+}
+
+Tiling tiling_of(const Tensor& values, int64_t tile_rows, int64_t tile_cols) {
+  return {values.size(-2), std::min(tile_rows, values.size(-2)), tile_cols};
 }
 
 }  // namespace quantops::binding

@@ -38,11 +38,14 @@ transforms::Hadamard checked_hadamard(const Call& call, std::string_view name, i
                                       const SymInt& width);
 
 void check_global_scale(const Call& call, std::string_view name, const Tensor& global_scale,
-                        c10::SymIntArrayRef shape);
+                        c10::SymIntArrayRef shape, std::initializer_list<ScalarType> dtypes = {at::kFloat});
 void check_global_scale(const Call& call, const FormatSpec& format, const Tensor* global_scale,
-                        c10::SymIntArrayRef shape);
+                        c10::SymIntArrayRef shape, std::initializer_list<ScalarType> dtypes = {at::kFloat});
 
 // The shape with the number of groups for its last size.
 Shape grouped(c10::SymIntArrayRef shape, int64_t group_size);
+// The same with the number of tiles for its last two.
+Shape tiled(c10::SymIntArrayRef shape, int64_t tile_rows, int64_t tile_cols);
+Tiling tiling_of(const Tensor& values, int64_t tile_rows, int64_t tile_cols);
 
 }  // namespace quantops::binding

@@ -17,10 +17,11 @@ bool is_column_major(Layout layout) {
 
 std::string_view name_of(Layout layout) { return kNames[static_cast<int>(layout)]; }
 
-Layout ScaleLayout::parse(const Call& call, std::string_view name) {
+Layout ScaleLayout::parse(const Call& call, std::string_view name, std::string_view argument) {
   const auto* found = std::ranges::find(kNames, name);
   if (found == std::end(kNames)) {
-    call.fail("expected layout to be ", one_of({std::begin(kNames), std::end(kNames)}), ", got '", name, "'");
+    call.fail("expected ", argument, " to be ", one_of({std::begin(kNames), std::end(kNames)}), ", got '",
+              name, "'");
   }
   return static_cast<Layout>(found - kNames);
 }
@@ -44,6 +45,8 @@ Shape ScaleLayout::tensor_shape() const {
       padded[padded.size() - 2] = round_up(shape_[shape_.size() - 2], kSwizzleRows);
       return padded;
     }
+    case Layout::kOneForEachRow:
+      return Shape(shape_.begin(), shape_.end() - 1);
     case Layout::kFlatRow:
       return {rows_of(shape_) * shape_.back()};
     default:
@@ -71,6 +74,7 @@ int64_t ScaleLayout::matrix_rows() const {
 }
 
 ScaleView ScaleLayout::view(Call& call, const Tensor& tensor, Access access) const {
+  if (layout_ == Layout::kOneForEachRow) return as_scales(call, tensor.unsqueeze(-1), access);
   const bool is_flat = is_swizzled(layout_) || layout_ == Layout::kFlatRow;
   ScaleView view = as_scales(call, is_flat ? dense(call, tensor, access) : tensor, access);
   view.groups = shape_.back().expect_int();

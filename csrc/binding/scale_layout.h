@@ -13,7 +13,8 @@ enum class Layout {
   kSwizzled,
   kSwizzledBatched,
   kFlatRow,
-  kPackedRow
+  kPackedRow,
+  kOneForEachRow
 };
 
 constexpr bool is_swizzled(Layout layout) {
@@ -24,8 +25,8 @@ std::string_view name_of(Layout layout);
 // Scales for rows of `shape`, whose last size is the number of groups.
 class ScaleLayout {
  public:
-  // The last two layouts have no name: they are forms that other libraries' operators use.
-  static Layout parse(const Call& call, std::string_view name);
+  // The last three layouts have no name: they are forms that other libraries and checkpoints use.
+  static Layout parse(const Call& call, std::string_view name, std::string_view argument = "layout");
 
   ScaleLayout(const Call& call, Layout layout, Shape shape);
 

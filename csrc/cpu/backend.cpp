@@ -7,20 +7,20 @@
 namespace quantops::cpu {
 
 namespace portable {
-void run(Job& job, Runtime& runtime);
+bool run(Job& job, Runtime& runtime);
 }
 namespace avx2 {
-void run(Job& job, Runtime& runtime);
+bool run(Job& job, Runtime& runtime);
 }
 namespace avx512 {
-void run(Job& job, Runtime& runtime);
+bool run(Job& job, Runtime& runtime);
 }
 
 namespace {
 
 struct Choice {
   const char* name;
-  void (*run)(Job&, Runtime&);
+  bool (*run)(Job&, Runtime&);
 };
 
 // QUANTOPS_CPU names the widest build to consider.
@@ -46,7 +46,7 @@ const Choice& chosen() {
 
 }  // namespace
 
-void run(Job& job, Runtime& runtime) { chosen().run(job, runtime); }
+bool run(Job& job, Runtime& runtime) { return chosen().run(job, runtime); }
 
 const char* instruction_set() { return chosen().name; }
 

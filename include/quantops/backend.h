@@ -29,20 +29,21 @@ class Runtime {
 };
 
 // A job has at least one row. Running it may merge its rows. Failures are thrown as std::exception.
+// Running returns false, with nothing done, for a product that is better left to the framework.
 namespace cpu {
-QUANTOPS_API void run(Job& job, Runtime& runtime);
+QUANTOPS_API bool run(Job& job, Runtime& runtime);
 QUANTOPS_API const char* instruction_set();
 }  // namespace cpu
 
 namespace cuda {
-QUANTOPS_API void run(Job& job, Runtime& runtime);
+QUANTOPS_API bool run(Job& job, Runtime& runtime);
 }  // namespace cuda
 
 // While a thread has one, its calls are planned for a GPU of this size and logged here, but not run. That
 // needs no GPU, nor a build with CUDA.
 struct Rehearsal {
   QUANTOPS_API static Rehearsal*& current();
-  QUANTOPS_API void plan(Job& job, Runtime& runtime) const;
+  QUANTOPS_API bool plan(Job& job, Runtime& runtime) const;
 
   int multiprocessors;
   std::vector<std::string> lines;

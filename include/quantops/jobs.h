@@ -174,13 +174,24 @@ struct QuantizeStatic {
   void operands(int, auto& visit) { visit(codes, bits_of(element)), visit(scale), visit(zero_point); }
 };
 
+// output = x @ values.T + bias. The values are weights that a Decode makes, with a row for each output
+// column.
+struct Multiply {
+  DenseRows x, output;
+  int64_t tokens;
+  Broadcast bias;
+
+  // Its rows are not the job's.
+  void operands(int, auto&) {}
+};
+
 }  // namespace sinks
 
 using AnyProducer =
     std::variant<producers::Load, producers::Gather, producers::LoadE4M3, producers::Transpose,
                  producers::Activate, producers::Gated, producers::GatedResidual, producers::Norm,
                  producers::Decode, producers::DecodeStatic>;
-using AnySink = std::variant<sinks::Store, sinks::Quantize, sinks::QuantizeStatic>;
+using AnySink = std::variant<sinks::Store, sinks::Quantize, sinks::QuantizeStatic, sinks::Multiply>;
 
 // `rows` by `cols` values, which are rounded to `dtype` between the producer and the sink.
 struct Job {

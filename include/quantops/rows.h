@@ -87,7 +87,8 @@ struct GlobalScale {
   QUANTOPS_INLINE bool is_present() const { return rows.data != nullptr; }
 
   QUANTOPS_INLINE float at(int64_t row) const {
-    const char* address = rows.at(row);
+    const bool is_shared = (rows.stride | rows.batches[0].gap) == 0;
+    const char* address = __builtin_expect(is_shared, 1) ? rows.data : rows.at(row);
     return is_present() ? *reinterpret_cast<const float*>(address) : 1.0f;
   }
 };

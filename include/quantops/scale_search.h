@@ -96,8 +96,9 @@ struct Candidates<Nvfp4Rule> {
 
   static QUANTOPS_INLINE float in_units(uint32_t stored, uint32_t) { return decode_one<E4M3>(stored); }
 
+  template <class Division = TrueDivision>
   static QUANTOPS_INLINE Scale scale(uint32_t stored, float global) {
-    const float value = decode_one<E4M3>(stored) / global;
+    const float value = Division::divide(decode_one<E4M3>(stored), global);
     return {value, stored, stored != E4M3::kNan && value != 0};
   }
 };

@@ -1,5 +1,6 @@
 """The example programs, run as a user would run them."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,13 +25,13 @@ def test_demo_sample_is_small():
 def test_demo_steps_are_as_accurate_as_eager_torch(device):
     for step in demo.make_steps(130, device):
         ours, eager = (demo.relative_error(call(), step.exact) for call in (step.ours, step.eager))
-        assert 0 < ours < min(0.03, 1.01 * eager), step.name
+        assert 0 < ours < min(0.12 if "NVFP4" in step.name else 0.03, 1.01 * eager), step.name
 
 
 def test_demo_prints_a_line_for_each_step(device):
     finished = run("demo.py", "--rows", 16, "--device", device)
     assert finished.returncode == 0, finished.stderr
-    assert sum(line.endswith("x") and "%" in line for line in finished.stdout.splitlines()) == 4
+    assert sum(line.endswith("x") and "%" in line for line in finished.stdout.splitlines()) == 7
 
 
 # 768 and 640 have 6 and 5 tile columns, so their scales need padding.
@@ -68,6 +69,13 @@ def test_block_matches_float32_at_full_width(example):
     assert example.error_against_float32(1, 256, example.WIDTH, "cuda") < example.ERROR_BOUND
 
 
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_decoder_layer_with_nvfp4_weights_matches_float32(tokens, device):
+    torch.manual_seed(0)
+    error = decoder_layer.error_against_float32(2, tokens, 256, device, decoder_layer.Nvfp4Layer)
+    assert error < decoder_layer.NVFP4_ERROR_BOUND
+
+
 @pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 8, 2), (5, 3, 3), (70, 16, 4)])
 def test_moe_layer_matches_float32(tokens, experts, top_k, device):
     torch.manual_seed(0)
@@ -80,13 +88,24 @@ def test_perplexity_names_a_missing_text(tmp_path):
 
 
 @pytest.mark.interop
-def test_perplexity_rises_as_the_format_shrinks():
-    finished = run("perplexity.py", "--tokens", 128, "--formats", "unquantized", "fp8", "nvfp4")
+def test_perplexity_and_divergence_rise_as_the_format_shrinks(tmp_path):
+    formats = ("unquantized", "fp8", "nvfp4", "mxfp4-search-hadamard")
+    finished = run("perplexity.py", "--tokens", 128, "--chart", tmp_path / "kl.svg", "--formats", *formats)
     assert finished.returncode == 0, finished.stderr
     rows = [line.strip("|").split("|") for line in finished.stdout.splitlines() if line.startswith("| `")]
-    (plain, fp8, nvfp4), _, bits = zip(*(map(float, row[1:]) for row in rows), strict=True)
+    (plain, fp8, nvfp4, _), divergences, _, _, bits = zip(*(map(float, row[1:]) for row in rows), strict=True)
     assert fp8 == pytest.approx(plain, rel=0.1) and fp8 < nvfp4 < 3 * plain
-    assert bits == pytest.approx((16, 8.27, 4.5), abs=0.01)
+    assert 0 == divergences[0] < divergences[1] < divergences[2] < divergences[3] < 1.5
+    assert bits == pytest.approx((16, 8.27, 4.5, 4.25), abs=0.01)
+    assert formats[-1] in (tmp_path / "kl.svg").read_text()
+
+
+@pytest.mark.interop
+def test_generate_prints_size_speed_and_text_before_and_after(device):
+    finished = run("generate.py", "--tokens", 4, "--prompt", "The capital of France is", "--device", device)
+    assert finished.returncode == 0, finished.stderr
+    before, after = map(float, re.findall(r"([\d.]+) MB, [\d.]+ tokens a second", finished.stdout))
+    assert after < 0.45 * before and finished.stdout.count("Paris") == 2
 
 
 @pytest.mark.interop

@@ -18,15 +18,17 @@ LAYERS = (0, 14, 29)
 
 
 @pytest.fixture(scope="module")
-def weights():
+def all_weights():
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
     tensors = load_file(hf_hub_download(MODEL, "model.safetensors"))
-    prefixes = tuple(f"model.layers.{layer}." for layer in LAYERS)
-    matrices = {
-        name: tensor for name, tensor in tensors.items() if name.startswith(prefixes) and tensor.dim() == 2
-    }
+    return {name: tensor for name, tensor in tensors.items() if name.endswith("_proj.weight")}
+
+
+@pytest.fixture(scope="module")
+def weights(all_weights):
+    matrices = {name: tensor for name, tensor in all_weights.items() if int(name.split(".")[2]) in LAYERS}
     assert len(matrices) == 7 * len(LAYERS)
     return matrices
 
@@ -64,3 +66,100 @@ def test_nvfp4_equals_compressed_tensors(device, weights):
         q, scale = quantops.quantize_groups(weight.to(device), "nvfp4", global_scale=global_scale.to(device))
         assert_same_bytes(scale, their_scale.to(torch.float8_e4m3fn), f"scales of {name}")
         assert_same_bytes(q, their_q, f"codes of {name}")
+
+
+@pytest.mark.parametrize(
+    ("format", "rule", "hadamard", "expected"),
+    [
+        ("nvfp4", None, None, 0.00897),
+        ("nvfp4", "four_over_six", None, 0.00755),
+        ("nvfp4", "search", None, 0.00661),
+        ("nvfp4", None, 16, 0.00907),
+        ("mxfp4", "ceil", None, 0.01414),
+        ("mxfp4", "search", None, 0.01288),
+        ("mxfp4", "search", 32, 0.01255),
+    ],
+)
+def test_relative_error_is_that_of_a_prototype_in_plain_torch(
+    device, all_weights, format, rule, hadamard, expected
+):
+    error = squares = 0
+    for weight in all_weights.values():
+        weight = weight.to(device, torch.float32)
+        weight = quantops.hadamard_transform(weight, hadamard) if hadamard else weight
+        error += (
+            (quantops.Quantized.from_float(weight, format, scale_rule=rule).dequantize() - weight)
+            .square()
+            .sum()
+            .item()
+        )
+        squares += weight.square().sum().item()
+    assert error / squares == pytest.approx(expected, rel=0.01)
+
+
+def compressor_of(preset):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    names = {
+        "NVFP4A16": "nvfp4-pack-quantized",
+        "MXFP4A16": "mxfp4-pack-quantized",
+        "MXFP8A16": "mxfp8-quantized",
+        "W8A8": "int-quantized",
+    }
+    return BaseCompressor.get_value_from_registry(
+        names.get(preset, "float-quantized")
+    ), preset_name_to_scheme(preset, ["Linear"])
+
+
+@pytest.mark.parametrize(
+    ("format", "rule"), [("nvfp4", "four_over_six"), ("nvfp4", "search"), ("mxfp4", "search")]
+)
+def test_other_libraries_decode_searched_scales_to_our_values(device, weights, format, rule):
+    from torchao.prototype.mx_formats.mx_tensor import to_dtype
+    from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
+
+    compressor, scheme = compressor_of(f"{format.upper()}A16")
+    for name, weight in weights.items():
+        # The others multiply where we divide, which is the same for a power of two.
+        usual = quantops.calculate_nvfp4_global_scale(weight).amin()
+        global_scale = usual.log2().floor().exp2().to(device) if format == "nvfp4" else None
+        ours = quantops.Quantized.from_float(weight.to(device), format, None, "row", rule, global_scale).to(
+            "cpu"
+        )
+        stored = {"weight_packed": ours.q, "weight_scale": ours.scale}
+        if format == "nvfp4":
+            stored["weight_global_scale"] = ours.global_scale[None]
+            of_torchao = NVFP4Tensor(
+                ours.q, ours.scale, 16, torch.bfloat16, 1 / ours.global_scale
+            ).dequantize(torch.bfloat16)
+        else:
+            of_torchao = to_dtype(
+                ours.q, ours.scale.view(torch.float8_e8m0fnu), torch.float4_e2m1fn_x2, 32, torch.bfloat16
+            )
+        assert torch.equal(of_torchao, ours.dequantize()), name
+        assert torch.equal(compressor.decompress(stored, scheme)["weight"], ours.dequantize()), name
+
+
+@pytest.mark.parametrize(
+    "preset", ["NVFP4A16", "MXFP4A16", "MXFP8A16", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8"]
+)
+def test_from_checkpoint_reads_what_compressed_tensors_wrote(device, weights, preset):
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    compressor, scheme = compressor_of(preset)
+    weight = weights["model.layers.14.mlp.up_proj.weight"][:384, :512]
+    tile = {"tensor": (384, 512), "channel": (1, 512), "block": (128, 128)}.get(
+        scheme.weights.strategy, (1, scheme.weights.group_size)
+    )
+    tiles = weight.unflatten(1, (-1, tile[1])).unflatten(0, (-1, tile[0]))
+    global_scale = generate_gparam(weight.min(), weight.max()) if preset == "NVFP4A16" else None
+    scale, _ = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), scheme.weights, global_scale)
+    given = {"weight": weight, "weight_scale": scale.flatten() if preset == "FP8" else scale}
+    stored = compressor.compress(
+        given if global_scale is None else given | {"weight_global_scale": global_scale}, scheme
+    )
+    ours = quantops.Quantized.from_checkpoint(
+        {f"up.{key}": value.to(device) for key, value in stored.items()}, "up"
+    )
+    assert torch.equal(ours.dequantize().cpu(), compressor.decompress(stored, scheme)["weight"].bfloat16())

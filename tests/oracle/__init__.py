@@ -22,8 +22,9 @@ from .fusions import (
     layer_norm_quantize,
     rms_norm_quantize,
 )
-from .groups import dequantize_groups, gather_quantize, quantize_groups
+from .groups import convert_layout, dequantize_groups, gather_quantize, quantize_groups
 from .hadamard import hadamard_transform
+from .linear import linear
 from .norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .residual import diffusion_residual_gate_add, residual_gate_add
 from .rotary import qk_norm_rope, rope
@@ -40,6 +41,7 @@ __all__ = [
     "add_rms_norm",
     "add_rms_norm_quantize",
     "calculate_nvfp4_global_scale",
+    "convert_layout",
     "dequantize",
     "dequantize_groups",
     "dequantize_tiles",
@@ -55,6 +57,7 @@ __all__ = [
     "hadamard_transform",
     "layer_norm",
     "layer_norm_quantize",
+    "linear",
     "per_token_group_quant_8bit",
     "qk_norm_rope",
     "quantize",

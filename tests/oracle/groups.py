@@ -136,17 +136,39 @@ def _quantize(x, format, group_size, layout, scale_rule, global_scale, static_sc
     return pack_nibbles(codes) if element is E2M1 else codes, layouts.lay_out(stored, layout)
 
 
+def _scales_by_row(scale, layout, leading, groups):
+    scale = widen(scale) if scale.itemsize == 2 else scale
+    if layout == "row" and (scale.ndim == 0 or (scale.size == 1 and scale.dtype == F32)):
+        return np.full((*leading, groups), scale.reshape(()))
+    if layout == "row" and groups == 1 and scale.shape == tuple(leading):
+        return scale[..., None]
+    return layouts.gather(scale, layout, leading, groups)
+
+
+def convert_layout(q, scale, format, source, target, group_size=None):
+    spec = FORMATS[format]
+    *leading, width = q.shape
+    groups = group_count(width * (2 if spec.element is E2M1 else 1), group_size or spec.group_size)
+    stored = np.broadcast_to(_scales_by_row(scale, source, leading, groups), (*leading, groups))
+    if format in ("fp8", "int8") and target != "packed_tma":
+        stored = stored if stored.dtype == F32 else scales.decode_e8m0(stored)
+    elif stored.dtype == F32:
+        nearest = scales.encode_e8m0(np.ascontiguousarray(stored)).reshape(stored.shape)
+        stored = np.where(scales.decode_e8m0(nearest) == stored, nearest, np.uint8(255))
+    else:
+        stored = stored.view(E4M3.dtype if format == "nvfp4" else np.uint8)
+    return layouts.lay_out(stored, target)
+
+
 @ieee
 def dequantize_groups(q, scale, format, group_size=None, layout=None, global_scale=None, out_dtype=BF16):
     spec = FORMATS[format]
     element = E5M2 if q.dtype == E5M2.dtype else spec.element
     group_size = group_size or spec.group_size
-    values = element.decode(unpack_nibbles(q) if element is E2M1 else q)
+    values = element.decode(unpack_nibbles(q.view(np.uint8)) if element is E2M1 else q)
     *leading, width = values.shape
     groups = group_count(width, group_size)
-    if scale.ndim == 0:
-        scale = np.full((*leading, groups), scale)
-    stored = layouts.gather(scale, layout or "row", leading, groups)
+    stored = _scales_by_row(scale, layout or "row", leading, groups)
     if format == "nvfp4":
         scale = scales.decode_nvfp4_scale(stored, per_row_global_scale(global_scale, leading))
     else:

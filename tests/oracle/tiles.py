@@ -1,7 +1,7 @@
 """E4M3 weights with a scale for each tile of the last two dimensions."""
 
 from . import scales
-from .elements import E4M3
+from .elements import E4M3, E5M2
 from .floats import BF16, ieee, widen
 from .groups import encode_groups, group_amax, spread
 
@@ -20,5 +20,6 @@ def quantize_tiles(x, tile_rows=128, tile_cols=128, scale_rule="exact"):
 
 @ieee
 def dequantize_tiles(q, scale, tile_rows=128, tile_cols=128, out_dtype=BF16):
+    scale = scales.decode_e8m0(scale) if scale.itemsize == 1 else widen(scale)
     scale = spread(_spread_down(scale, tile_rows, q.shape[-2]), tile_cols, q.shape[-1])
-    return (E4M3.decode(q) * scale).astype(out_dtype)
+    return ((E5M2 if q.dtype == E5M2.dtype else E4M3).decode(q) * scale).astype(out_dtype)

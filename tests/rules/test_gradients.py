@@ -69,6 +69,12 @@ def formula(call, inputs):
         return norm_formula("layer" in call.operator, **{k: v for k, v in given.items() if v is not None})
     if call.operator in ROTARY:
         return rope_formula("q", given), rope_formula("k", given)
+    if call.operator == "linear":
+        stored = [given[name] for name in ("q", "scale", "format")]
+        weight = quantops.Quantized(
+            *stored, 16 if stored[2] == "nvfp4" else 128, given["tile_rows"], "row", given["global_scale"]
+        )
+        return (functional.linear(x, weight.dequantize(torch.float32).to(x.dtype), given["bias"]),)
     if "size" in given:
         matrix = x.new_ones(1, 1)
         while len(matrix) < given["size"]:
@@ -83,7 +89,8 @@ def formula(call, inputs):
 
 
 def float_inputs(call):
-    return {name: tensor for name, tensor in call.inputs.items() if tensor.is_floating_point()}
+    weights = ("q", "scale", "global_scale") if call.operator == "linear" else ()
+    return {name: t for name, t in call.inputs.items() if t.is_floating_point() and name not in weights}
 
 
 def leaves(call, dtype=None, only=None):

@@ -203,7 +203,7 @@ UNFIT = {
     "dequantize_groups-fp8": [
         ("q", {"format": "int8"}),
         ("scale", {"group_size": 64}),
-        ("scale", {"scale": ones(6, 2)}),
+        ("scale", {"scale": ones(6, 2, dtype=E4M3)}),
         ("out_dtype", {"out_dtype": torch.float64}),
     ],
     "dequantize_groups-nvfp4_swizzled": [
@@ -251,7 +251,7 @@ UNFIT = {
         ("static_scale", {"layout": "column"}),
         ("static_scale", {"scale_rule": "ceil"}),
     ],
-    "dequantize_groups-static": [("scale", {"format": "mxfp8"}), ("scale", {"scale": ones()})],
+    "dequantize_groups-static": [("scale", {"format": "mxfp8"}), ("scale", {"scale": ones(dtype=I32)})],
     "act_and_mul-up": [
         ("up", {"up": ones(6, 256, dtype=F32)}),
         ("up", {"up": ones(1, 256)}),

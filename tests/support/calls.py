@@ -37,6 +37,8 @@ RESULTS = {
     "gather_quantize": _QUANTIZED,
     "dequantize_groups": _OUTPUT,
     "hadamard_transform": _OUTPUT,
+    "convert_layout": _OUTPUT,
+    "linear": _OUTPUT,
     "quantize_tiles": _QUANTIZED,
     "dequantize_tiles": _OUTPUT,
     "act": _OUTPUT,
@@ -194,12 +196,8 @@ class Call:
         """None for a contiguous result."""
         if self.operator in MUTATING:
             return self.arguments[name].stride()
-        layout = self.arguments.get("layout")
-        return (
-            layouts.column_strides(layout, shape)
-            if name == "scale" and layout in layouts.COLUMN_LAYOUTS
-            else None
-        )
+        layout = self.arguments.get("layout" if name == "scale" else "target")
+        return layouts.column_strides(layout, shape) if layout in layouts.COLUMN_LAYOUTS else None
 
     def skipped(self):
         """For each result, a mask of the elements in skipped rows."""

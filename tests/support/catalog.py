@@ -19,7 +19,7 @@ GATED = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "act_and_mul")
 ELEMENTWISE = ("relu2", "act", "residual_gate_add", "diffusion_residual_gate_add")
 NORMS = ("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm")
 ROTARY = ("rope", "qk_norm_rope")
-DIFFERENTIABLE = (*GATED, *ELEMENTWISE, *NORMS, *ROTARY, "hadamard_transform")
+DIFFERENTIABLE = (*GATED, *ELEMENTWISE, *NORMS, *ROTARY, "hadamard_transform", "linear")
 
 
 def scale_buffer(shape, dtype, device, layout="row"):
@@ -139,6 +139,17 @@ class Inputs:
         rule = "ceil" if layout == "packed_tma" else None
         quantizer = call("quantize_groups", x, format, group_size, layout, rule, global_scale)
         return *oracle_results(quantizer, self.device), format, group_size, layout, global_scale, self.dtype
+
+    def converted(self, format, source, target):
+        return *self.quantized_groups(format, None, source)[:3], source, target
+
+    def linear(self, format, tile_rows=1, bias=None):
+        weight, global_scale = self.noise(22, self.width), self.global_scale(1) if format == "nvfp4" else None
+        quantizer = call("quantize_groups", weight, format, global_scale=global_scale)
+        stored = oracle_results(
+            quantizer if tile_rows == 1 else call("quantize_tiles", weight, tile_rows), self.device
+        )
+        return self.x(), *stored, format, None, global_scale, bias, tile_rows
 
     def quantized_fp4(self, *format):
         quantizer = call("fp4_quantize", self.x(), *format)
@@ -314,6 +325,16 @@ SAMPLES = (
         shares_scales=True,
         plain=lambda m: m.quantized_tiles(m.x(), 128, 128),
         experts=lambda m: m.quantized_tiles(m.batch(), 4, 48),
+    ),
+    *_samples(
+        "convert_layout",
+        to_swizzled=lambda m: m.converted("nvfp4", "row", "swizzled"),
+        unpacked=lambda m: m.converted("fp8", "packed_tma", "column_tma"),
+    ),
+    *_samples(
+        "linear",
+        nvfp4=lambda m: m.linear("nvfp4", bias=m.noise(22)),
+        tiles=lambda m: m.linear("fp8", 8),
     ),
     *_samples("hadamard_transform", plain=lambda m: (m.blocks(), 32)),
     *_samples("act", gelu=lambda m: (m.x(), "gelu"), relu2=lambda m: (m.x(), "relu2")),

@@ -228,6 +228,26 @@ class _Draws:
         out_dtype = self.pick(*data.FLOAT_DTYPES)
         return *oracle_results(quantizer, self.device), format, group_size, layout, global_scale, out_dtype
 
+    def convert_layout(self):
+        q, scale, format, group_size, source, *_ = self.dequantize_groups()
+        targets = {each["layout"] for each in formats.options_of(format)} - set(
+            MATRIX_LAYOUTS if q.dim() < 2 else ()
+        )
+        return q, scale, format, source, self.pick(*sorted(targets)), group_size
+
+    def linear(self):
+        format = self.pick(*FORMATS)
+        shape = self.shape(multiple=self.pick(2, 32))
+        weight = self.values((min(self.pick(1, 3, 17, 40, 0), _MOST_ELEMENTS // (shape[-1] + 1)), shape[-1]))
+        size = self.draw(_GROUP_SIZES | st.none()) if format in formats.ANY_GROUP_FORMATS else None
+        global_scale = self.perhaps(self.global_scale, weight.shape[:1]) if format == "nvfp4" else None
+        tile_rows = self.pick(1, 2, 128) if format == "fp8" else 1
+        quantizer = call("quantize_groups", weight, format, size, global_scale=global_scale)
+        if tile_rows > 1:
+            quantizer = call("quantize_tiles", weight, tile_rows, size or 128)
+        stored, bias = oracle_results(quantizer, self.device), self.perhaps(self.operand, weight.shape[:1])
+        return self.values(shape), *stored, format, size, global_scale, bias, tile_rows
+
     def hadamard_transform(self):
         size = self.pick(*formats.HADAMARD_SIZES)
         return self.values(self.shape(multiple=size)), size

@@ -1,8 +1,8 @@
 // TensorRT-LLM's FP4 operators.
 #include "binding/checks.h"
-#include "binding/ops/dequantize_groups.h"
 #include "binding/row_mask.h"
 #include "binding/sinks.h"
+#include "binding/stored.h"
 
 namespace quantops::binding {
 namespace {
@@ -18,10 +18,10 @@ const FormatSpec& checked_fp4_format(const Call& call, int64_t group_size, bool 
 
 // NVFP4 needs one, and MXFP4 ignores it.
 const Tensor* checked_global_scale(const Call& call, const Tensor* global_scale, bool is_mx,
-                                   c10::SymIntArrayRef shape) {
+                                   c10::SymIntArrayRef shape, std::initializer_list<ScalarType> dtypes) {
   if (is_mx) return nullptr;
   if (global_scale == nullptr) call.fail("expected globalScale to be a tensor for NVFP4, got None");
-  check_global_scale(call, "globalScale", *global_scale, shape);
+  check_global_scale(call, "globalScale", *global_scale, shape, dtypes);
   return global_scale;
 }
 
@@ -31,7 +31,7 @@ void fp4_quantize(Call& call, const Tensor& input, const Tensor* global_scale, i
   check_dims(call, "input", input, 2);
   const FormatSpec& format = checked_fp4_format(call, group_size, is_mx);
   check_width_multiple(call, "input", input.sym_size(-1), group_size);
-  global_scale = checked_global_scale(call, global_scale, is_mx, input.sym_sizes());
+  global_scale = checked_global_scale(call, global_scale, is_mx, input.sym_sizes(), {at::kFloat});
 
   const ScaleOptions options = options_of(format, is_mx ? Rounding::kCeil : Rounding::kExact, at::kByte, 0);
   const Layout layout = is_swizzled ? Layout::kSwizzled : Layout::kFlatRow;
@@ -50,8 +50,10 @@ void fp4_quantize(Call& call, const Tensor& input, const Tensor* global_scale, i
 void fp4_dequantize(Call& call, const Tensor& q, const Tensor& scale, const Tensor* global_scale,
                     int64_t group_size, bool is_mx, bool is_swizzled, ScalarType out_dtype) {
   const FormatSpec& format = checked_fp4_format(call, group_size, is_mx);
-  dequantize_groups(call, q, scale, format.name, std::nullopt, is_swizzled ? "swizzled" : "row",
-                    checked_global_scale(call, global_scale, is_mx, q.sym_sizes()), out_dtype);
+  check_dims(call, "q", q, 1);
+  global_scale = checked_global_scale(call, global_scale, is_mx, q.sym_sizes(), kFloatTypes);
+  Stored(call, q, scale, {format.name, std::nullopt, is_swizzled ? "swizzled" : "row", global_scale})
+      .decode(call, out_dtype);
 }
 
 void calculate_nvfp4_global_scale(Call& call, const Tensor& input, const Tensor* tokens_per_batch) {

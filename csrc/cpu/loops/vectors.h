@@ -37,6 +37,17 @@ QUANTOPS_INLINE Vector from_lanes(Function of_lane) {
   return __builtin_bit_cast(Vector, lanes);
 }
 
+// Fused where the processor can, so only for results that may differ between instruction sets.
+QUANTOPS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 // How many lanes are in use: `kWhole`, or a smaller int.
 inline constexpr std::integral_constant<int, kLanes> kWhole;
 

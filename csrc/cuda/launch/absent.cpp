@@ -6,6 +6,6 @@
 
 namespace quantops::cuda {
 
-void run(Job&, Runtime&) { throw std::runtime_error(why_cuda_fails(0)); }
+bool run(Job&, Runtime&) { throw std::runtime_error(why_cuda_fails(0)); }
 
 }  // namespace quantops::cuda

@@ -13,8 +13,8 @@ namespace quantops::cuda {
 namespace {
 
 struct alignas(8) DeviceFacts {
-  int multiprocessors;
-  int code_path;
+  int16_t multiprocessors, code_path;
+  int shared_bytes;
 };
 
 __global__ void probe() {}
@@ -35,8 +35,11 @@ DeviceFacts facts_of(int device) {
   if (facts.multiprocessors != 0) return facts;
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, probe), device);
-  check(cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, device), device);
-  facts.code_path = attributes.ptxVersion;
+  int multiprocessors = 0;
+  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device), device);
+  check(cudaDeviceGetAttribute(&facts.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), device);
+  facts.multiprocessors = static_cast<int16_t>(multiprocessors);
+  facts.code_path = static_cast<int16_t>(attributes.ptxVersion);
   known[device].store(facts, std::memory_order_relaxed);
   return facts;
 }
@@ -50,11 +53,13 @@ std::array<Launcher, kCatalog.size()> all_launchers(std::integer_sequence<int, P
 
 }  // namespace
 
-void run(Job& job, Runtime& runtime) {
+bool run(Job& job, Runtime& runtime) {
   static const auto launchers = all_launchers(std::make_integer_sequence<int, kCatalogParts>{});
   const DeviceFacts facts = facts_of(runtime.device);
   prepare(job);
-  const Plan plan = make_plan(job, {facts.multiprocessors, early_launch()});
+  const Plan plan =
+      make_plan(job, {facts.multiprocessors, facts.code_path, facts.shared_bytes, early_launch()});
+  if (plan.steps.empty()) return false;
   if (runtime.is_logging) {
     for (const std::string& line : describe(job, plan)) runtime.log(line);
   }
@@ -68,17 +73,18 @@ void run(Job& job, Runtime& runtime) {
   for (const Step& step : plan.steps) {
     const cudaLaunchConfig_t config = {dim3(static_cast<unsigned>(step.blocks)),
                                        dim3(step.threads_x, step.threads_y),
-                                       0,
+                                       static_cast<size_t>(step.shared_bytes),
                                        static_cast<cudaStream_t>(runtime.stream),
                                        &overlap,
                                        attributes};
     const auto launch = [&](const Job& part) {
-      return launchers[step.kernel]({part, step, scratch, config});
+      return launchers[step.kernel]({part, step, scratch, config, facts.shared_bytes});
     };
     check(step.part == Part::kWhole ? launch(job)
                                     : launch(part_of(step.is_twin ? *job.twin : job, step.part, scratch)),
           runtime.device);
   }
+  return true;
 }
 
 }  // namespace quantops::cuda

@@ -12,6 +12,7 @@ struct Launch {
   const Step& step;
   char* scratch;
   cudaLaunchConfig_t config;
+  int most_shared_bytes;
 };
 
 using Launcher = cudaError_t (*)(const Launch&);

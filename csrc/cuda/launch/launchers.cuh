@@ -11,6 +11,7 @@
 #include "cuda/shapes/heads.cuh"
 #include "cuda/shapes/live_rows.cuh"
 #include "cuda/shapes/long_rows.cuh"
+#include "cuda/shapes/product.cuh"
 #include "cuda/shapes/rows.cuh"
 #include "cuda/shapes/spans.cuh"
 #include "cuda/shapes/thin_columns.cuh"
@@ -118,6 +119,14 @@ cudaError_t launch_kernel(const Launch& launch) {
     return start(launch, transpose_kernel<K.chunk(), RowMapOf<K>, ValueOf<K>>,
                  Rows(std::get<producers::Transpose>(launch.job.producer).columns),
                  sink_of<K>(launch.job).output);
+  } else if constexpr (K.shape == kProduct) {
+    using Producer = Weights<ValueOf<K>, Selected<AllFormats, static_cast<Format>(K.producer.option)>>;
+    constexpr auto kKernel = product_kernel<static_cast<Product>(K.sink.option), Producer>;
+    // Always the most, since other threads launch it too.
+    const cudaError_t status =
+        cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.most_shared_bytes);
+    if (status != cudaSuccess) return status;
+    return start(launch, kKernel, Producer(launch.job), std::get<sinks::Multiply>(launch.job.sink));
   } else if constexpr (K.shape < kTiles) {
     return launch_pipeline<K>(launch);
   } else {

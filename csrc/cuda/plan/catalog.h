@@ -57,6 +57,7 @@ class Catalog {
     add_for_experts();
     add_hadamard_and_search();
     add_general();
+    add_products();
   }
 
   constexpr int size() const { return size_; }
@@ -185,6 +186,14 @@ class Catalog {
     add({kNarrowRows, kFullRows, kLongRows, kSquareLongRows}, kAnyRows, kFloats, kAnyNorms, {kStore});
     add({kFullRows, kLongRows, kSquareLongRows}, kAnyRows, kHalves, {kAddFloat32Norm}, {kStore});
     add({kAddLongRowSquares}, kAnyRows, {DType::kF32}, {kLoad}, {kStore});
+  }
+
+  constexpr void add_products() {
+    using enum Product;
+    for (const Product product : {kEightTokens, kThirtyTwoTokens, kSixtyFourTokens})
+      add({kProduct}, kDense, kHalves, each(kWeights, kFp4 + kNamedAnySize), {{kMultiply, product}});
+    add({kProduct}, kDense, kHalves, each(kWeights, kFp4), {{kMultiply, kSixteenOfFp4}});
+    add({kProduct}, kDense, kHalves, each(kWeights, kNamedAnySize), {{kMultiply, kSixteenOfBytes}});
   }
 
   // Every elementwise producer stored, and a load into every sink. For any rows, these make two steps always

@@ -16,7 +16,7 @@ constexpr const char* kShapes[] = {
     "add squares",     "live chunks",    "live rows",     "heads",
     "pairs",           "tiles",          "measure spans", "spans",
     "measure columns", "merge columns",  "columns",       "measure thin columns",
-    "thin columns",    "transpose"};
+    "thin columns",    "transpose",      "product"};
 constexpr const char* kAddressings[] = {"dense", "strided", "unaligned", "any"};
 constexpr const char* kSinks[] = {"store",        "default groups",    "searched groups",
                                   "small groups", "segments",          "default segments",
@@ -58,6 +58,12 @@ std::string name_of(TransformId transform) {
 std::string name_of(const Kernel& kernel) {
   const std::string shape = kShapes[static_cast<int>(kernel.shape)];
   if (kernel.shape == Shape::kMergeColumns || kernel.shape == Shape::kAddLongRowSquares) return shape;
+  if (kernel.shape == Shape::kProduct) {
+    const ProductTile tile = tile_of(static_cast<Product>(kernel.sink.option));
+    return shape + ", " + quantops::name_of(kernel.dtype) + ": " +
+           spec_of(static_cast<Format>(kernel.producer.option)).name + " weights, " +
+           std::to_string(tile.rows()) + " rows by " + std::to_string(tile.tokens()) + " tokens";
+  }
   const std::string start = shape + ", " + kAddressings[static_cast<int>(kernel.addressing)];
   if (kernel.shape == Shape::kTranspose) return start + " " + std::to_string(bits_of(kernel.dtype)) + "-bit";
   return start + " " + quantops::name_of(kernel.dtype) + ": " + name_of(kernel, kernel.producer) + " -> " +
@@ -96,10 +102,13 @@ Rehearsal*& Rehearsal::current() {
   return rehearsal;
 }
 
-void Rehearsal::plan(Job& job, Runtime& runtime) const {
+bool Rehearsal::plan(Job& job, Runtime& runtime) const {
+  constexpr int kHopper = 90, kSharedBytes = 227 << 10;
   cuda::prepare(job);
-  for (const std::string& line : cuda::describe(job, cuda::make_plan(job, {multiprocessors, early_launch()})))
-    runtime.log(line);
+  const cuda::Plan plan = cuda::make_plan(job, {multiprocessors, kHopper, kSharedBytes, early_launch()});
+  if (plan.steps.empty()) return false;
+  for (const std::string& line : cuda::describe(job, plan)) runtime.log(line);
+  return true;
 }
 
 std::vector<std::string> kernel_names() {

@@ -152,7 +152,20 @@ struct TransposeGrid {
   Divider32 by_across, by_down;
 };
 
+// A piece is 16 bytes of a row's codes, and a step is four pieces. A block takes one batch of tokens, and
+// threadIdx.y picks its rows. The warps along x share out the steps.
+struct ProductGrid {
+  static constexpr int kPiecesPerStep = 4, kStepCodeBytes = 16 * kPiecesPerStep, kStepScaleBytes = 8;
+  static constexpr int kSumPadding =
+      4;  // after the sums of a token, so that a warp's writes meet no bank twice
+
+  uint32_t rows, tokens, pieces, turns;
+  uint32_t batches, batch_tokens;
+  Divider32 by_batches;
+  uint32_t stage_bytes;
+};
+
 using AnyGrid = std::variant<ChunkGrid, LiveGrid, RowGrid, LongRowGrid, HeadGrid, TileGrid, SpanGrid,
-                             ColumnGrid, MergeGrid, ThinColumnGrid, TransposeGrid>;
+                             ColumnGrid, MergeGrid, ThinColumnGrid, TransposeGrid, ProductGrid>;
 
 }  // namespace quantops::cuda

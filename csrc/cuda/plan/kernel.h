@@ -9,8 +9,8 @@ namespace quantops::cuda {
 inline constexpr int kWarpSize = 32;
 inline constexpr int kMostThreads = 1024;
 
-// How threads are laid over the values. Each file of shapes/ describes its own. Those from kTiles on take
-// only a load.
+// How threads are laid over the values. Each file of shapes/ describes its own. Those from kTiles to
+// kTranspose take only a load.
 enum class Shape : uint8_t {
   kChunks,
   kStackedChunks,
@@ -34,6 +34,7 @@ enum class Shape : uint8_t {
   kMeasureThinColumns,
   kThinColumns,
   kTranspose,
+  kProduct,
 };
 
 // What a kernel's row map can address, from the fastest on.
@@ -64,6 +65,7 @@ enum class ProducerKind : uint8_t {
   kDecode,
   kDecodeRagged,  // a chunk can lie in several groups
   kDecodeStatic,
+  kWeights,  // decoded for tensor cores
 };
 
 // The option of the norms that are compiled for an RMS norm's weight alone, or a layer norm's modulation.
@@ -81,11 +83,12 @@ enum class SinkKind : uint8_t {
   kStatic,
   kStaticPerColumn,
   kRanges,  // a first pass, which leaves ranges in scratch
+  kMultiply,
 };
 
 // A kind, and the enumerator that it is compiled for: an activation, an element, a gate's or a table's dtype,
-// a norm's terms, a format, or whether ranges serve a zero point. A producer with no option has none to know,
-// or reads it at run time.
+// a norm's terms, a format, a product's tile, or whether ranges serve a zero point. A producer with no option
+// has none to know, or reads it at run time.
 template <class Kind>
 struct StageId {
   static constexpr uint8_t kNoOption = 0xFF;
@@ -154,7 +157,33 @@ inline constexpr ProducerTraits kProducerTraits[] = {
     {.name = "decode"},
     {.name = "decode ragged groups"},
     {.name = "decode static"},
+    {.name = "weights"},
 };
+
+// A warp's share of a product, in tensor-core tiles of 16 rows of weights and of 8 tokens.
+struct ProductTile {
+  int row_tiles, token_tiles;
+  int stages;  // in shared memory, of which all but one are in flight
+  int copies;  // of x, that a thread starts without a loop
+  int registers;
+
+  constexpr int rows() const { return 16 * row_tiles; }
+  constexpr int tokens() const { return 8 * token_tiles; }
+};
+
+enum class Product : uint8_t {
+  kEightTokens,
+  kSixteenOfFp4,
+  kSixteenOfBytes,
+  kThirtyTwoTokens,
+  kSixtyFourTokens
+};
+
+constexpr ProductTile tile_of(Product product) {
+  constexpr ProductTile kTiles[] = {
+      {1, 1, 3, 4, 64}, {1, 2, 3, 4, 64}, {2, 2, 3, 8, 128}, {2, 4, 3, 4, 128}, {2, 8, 3, 5, 192}};
+  return kTiles[static_cast<int>(product)];
+}
 
 struct Kernel {
   Shape shape = {};

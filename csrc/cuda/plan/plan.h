@@ -11,6 +11,8 @@ namespace quantops::cuda {
 
 struct GpuFacts {
   int multiprocessors;
+  int code_path;     // the compute capability that the GPU's kernels were written for
+  int shared_bytes;  // the most for a block
   bool early_launch;
 };
 
@@ -35,6 +37,7 @@ struct Step {
   int threads_x, threads_y;
   bool next_starts_early;
   AnyGrid grid;
+  int shared_bytes = 0;  // beyond what the kernel declares
 };
 
 struct Plan {
@@ -45,6 +48,7 @@ struct Plan {
 // Merges rows where that gives a faster plan.
 void prepare(Job& job);
 
+// Only a product can have no steps.
 Plan make_plan(const Job& job, GpuFacts gpu);
 
 // A line for each step, and one for the scratch.

@@ -9,17 +9,6 @@
 namespace quantops::cuda {
 namespace {
 
-std::optional<Choice> look_up(Kernel kernel) {
-  static const auto indices = [] {
-    std::unordered_map<uint64_t, int> of_keys;
-    for (int index = 0; index < kCatalog.size(); ++index) of_keys.emplace(kCatalog[index].key(), index);
-    return of_keys;
-  }();
-  const auto found = indices.find(kernel.key());
-  if (found == indices.end()) return std::nullopt;
-  return Choice{found->second, kernel};
-}
-
 // What ModulatedNorm takes.
 bool only_modulates(const producers::Norm& norm, const Job& job) {
   const auto fits = [&, first = norm.mod_scale.rows](const Broadcast& operand) {
@@ -98,9 +87,22 @@ void prepare(Job& job) {
   if (!has_groups || !alignment_of(job).is_dense) merge_rows(job);
 }
 
+std::optional<Choice> Planner::look_up(Kernel kernel) {
+  static const auto indices = [] {
+    std::unordered_map<uint64_t, int> of_keys;
+    for (int index = 0; index < kCatalog.size(); ++index) of_keys.emplace(kCatalog[index].key(), index);
+    return of_keys;
+  }();
+  const auto found = indices.find(kernel.key());
+  if (found == indices.end()) return std::nullopt;
+  return Choice{found->second, kernel};
+}
+
 Planner::Planner(const Job& to_plan, Part part, GpuFacts gpu, Plan& plan)
     : job(to_plan),
       multiprocessors(gpu.multiprocessors),
+      code_path(gpu.code_path),
+      shared_bytes(gpu.shared_bytes),
       part_(part),
       plan_(plan),
       producer_(std::visit(ProducerIdOf{job}, job.producer)) {
@@ -148,12 +150,13 @@ Choice Planner::helper(Shape shape, SinkId sink) {
   return look_up({shape, Addressing::kAnyRows, DType::kF32, ProducerKind::kLoad, sink}).value();
 }
 
-void Planner::add(Choice choice, int64_t blocks, int threads_x, int threads_y, const AnyGrid& grid,
-                  bool is_early_start_faster) {
+Step& Planner::add(Choice choice, int64_t blocks, int threads_x, int threads_y, const AnyGrid& grid,
+                   bool is_early_start_faster) {
   if (blocks > INT_MAX)
     throw std::runtime_error("expected under 2^31 thread blocks, got " + std::to_string(blocks));
   plan_.steps.push_back(
       {choice.index, part_, false, blocks, threads_x, threads_y, is_early_start_faster, grid});
+  return plan_.steps.back();
 }
 
 int64_t Planner::reserve_scratch(int64_t bytes) {

@@ -17,7 +17,7 @@ class Planner {
   Planner(const Job& job, Part part, GpuFacts gpu, Plan& plan);
 
   const Job& job;
-  const int multiprocessors;
+  const int multiprocessors, code_path, shared_bytes;
 
   // The job's producer in this shape and into this sink, whether or not there is such a kernel.
   Kernel kernel(Shape shape, SinkId sink) const;
@@ -25,12 +25,13 @@ class Planner {
 
   // The most specialised such kernel that can take the job. Aligned ones need chunks to divide `group_size`.
   std::optional<Choice> find(Shape shape, SinkId sink, int64_t group_size = 0) const;
+  static std::optional<Choice> look_up(Kernel kernel);
   // A kernel that serves every job alike, since it only reads scratch.
   static Choice helper(Shape shape, SinkId sink);
 
   // `is_early_start_faster` is about the kernel after this one.
-  void add(Choice choice, int64_t blocks, int threads_x, int threads_y, const AnyGrid& grid,
-           bool is_early_start_faster = true);
+  Step& add(Choice choice, int64_t blocks, int threads_x, int threads_y, const AnyGrid& grid,
+            bool is_early_start_faster = true);
   // Returns the offset.
   int64_t reserve_scratch(int64_t bytes);
   // Returns the size of the whole grid.
@@ -55,6 +56,7 @@ bool plan_live_rows(Planner& planner, SinkId sink);
 bool plan_long_rows(Planner& planner);
 bool plan_heads(Planner& planner, const transforms::Rope& rope);
 bool plan_transposition(Planner& planner, const producers::Transpose& transposed);
+bool plan_product(Planner& planner, const sinks::Multiply& sink);
 bool plan_tiles(Planner& planner, const sinks::Quantize& sink);
 bool plan_spans(Planner& planner, const sinks::Quantize& sink);
 bool plan_thin_columns(Planner& planner, const sinks::Quantize& sink);

@@ -74,6 +74,8 @@ bool route(Planner& planner, const sinks::Quantize& sink) {
          plan_spans(planner, sink) || plan_thin_columns(planner, sink) || plan_columns(planner, sink);
 }
 
+bool route(Planner& planner, const sinks::Multiply& sink) { return plan_product(planner, sink); }
+
 bool route(const Job& job, Part part, GpuFacts gpu, Plan& plan) {
   Planner planner(job, part, gpu, plan);
   return std::visit([&](const auto& sink) { return route(planner, sink); }, job.sink);
@@ -113,7 +115,9 @@ Job part_of(const Job& job, Part part, char* scratch) {
 Plan make_plan(const Job& job, GpuFacts gpu) {
   Plan plan;
   using enum Part;
-  if (!route(job, kWhole, gpu, plan) && !route_in_parts(job, {kBeforeSink, kSink}, gpu, plan) &&
+  const bool is_fused = route(job, kWhole, gpu, plan);
+  if (!is_fused && std::holds_alternative<sinks::Multiply>(job.sink)) return {};
+  if (!is_fused && !route_in_parts(job, {kBeforeSink, kSink}, gpu, plan) &&
       !route_in_parts(job, {kProducer, kAfterProducer}, gpu, plan) &&
       !route_in_parts(job, {kProducer, kTransform, kSink}, gpu, plan))
     throw std::logic_error("quantops: the catalog has no kernel for this call");

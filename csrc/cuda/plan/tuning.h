@@ -61,4 +61,9 @@ inline constexpr int kTallestThinBand = 16;
 inline constexpr int kWidestThinBand = 31;
 inline constexpr int kFewestThinColumns = 32768;
 
+// Products: beyond this many tokens, decoding the weights and calling cuBLAS is faster. A share is the rows
+// of weights for each multiprocessor.
+inline constexpr int kMostProductTokens = 128;
+inline constexpr int kShortProductShare = 32, kTallProductShare = 128;
+
 }  // namespace quantops::cuda::tuning

@@ -8,7 +8,7 @@
 namespace quantops::cuda {
 
 template <class Format, class Rows>
-struct SearchedGroups : Quantize<Format, Rows, MeasuredScale<Format>, ByteScales, Format::kGroupSize> {
+struct SearchedGroups : DefaultGroups<Format, Rows> {
   using SearchedGroups::Quantize::Quantize;
 
   template <class T, int N>
@@ -17,7 +17,7 @@ struct SearchedGroups : Quantize<Format, Rows, MeasuredScale<Format>, ByteScales
     using Choices = Candidates<typename Format::Rule>;
     constexpr int kLanes = Format::kGroupSize / N;
     const Range range = merge_lanes<false>(range_of<false>(chunk), kLanes);
-    const uint32_t first = this->scale_of(range, global_scale).stored;
+    const uint32_t first = first_candidate(range, global_scale);
     const float unit = Choices::unit(first, global_scale);
     Floats<N> magnitudes = chunk.widen();
     for (float& each : magnitudes.at) each = fabsf(each) * unit;
@@ -38,9 +38,32 @@ struct SearchedGroups : Quantize<Format, Rows, MeasuredScale<Format>, ByteScales
       if (const float error = error_of(stored); error < least) least = error, best = stored;
     }
 
+    if constexpr (kHasFastPath) {
+      if (__builtin_expect(this->choice.takes_fast_path(range, global_scale), 1)) {
+        const Scale scale = Choices::template scale<Divisor>(best, global_scale);
+        Encoder<Format>::by_reciprocal(chunk, scale.value, 0)
+            .zero_unless(scale.is_usable)
+            .store(this->codes, place);
+        return this->write_scale(place.row, group, scale);
+      }
+    }
     const Scale scale = Choices::scale(Choices::applies(first, global_scale) ? best : first, global_scale);
-    this->write_codes(chunk, place, scale, range);
     this->write_scale(place.row, group, scale);
+    if constexpr (kHasFastPath)
+      Encoder<Format>::by_true_division(chunk, scale, this->choice.options).store(this->codes, place);
+    else
+      this->write_codes(chunk, place, scale, range);
+  }
+
+ private:
+  static constexpr bool kHasFastPath = decltype(SearchedGroups::choice)::kHasFastPath;
+
+  __device__ __forceinline__ uint32_t first_candidate(Range range, float global_scale) const {
+    if constexpr (kHasFastPath) {
+      if (__builtin_expect(this->choice.takes_fast_path(range, global_scale), 1))
+        return this->choice.choose_fast(range, global_scale).stored;
+    }
+    return this->scale_of(range, global_scale).stored;
   }
 };
 

@@ -46,7 +46,16 @@ struct Byte {
 #endif
   }
 
-  static QUANTOPS_INLINE void unpack(uint32_t word, float* values) { unpack_portably<Byte>(word, values); }
+  static QUANTOPS_INLINE void unpack(uint32_t word, float* values) {
+#if defined(__CUDA_ARCH__)
+    // As the low byte of 2^23, which takes no turn at the slow conversion unit.
+    const uint32_t biased = Signed ? word ^ 0x80808080 : word;
+    for (int i = 0; i < 4; ++i)
+      values[i] = from_bits(__byte_perm(biased, to_bits(0x1p23f), 0x7650 + i)) - (0x1p23f - kLowest);
+#else
+    unpack_portably<Byte>(word, values);
+#endif
+  }
 };
 
 using Int8 = Byte<true>;

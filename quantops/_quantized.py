@@ -1,0 +1,170 @@
+"""A quantized tensor: codes, and all that a decoder needs beside them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from quantops import _info
+from quantops._checkpoints import read_weight
+from quantops._formats import (
+    convert_layout,
+    dequantize_groups,
+    dequantize_tiles,
+    quantize_groups,
+    quantize_tiles,
+)
+from quantops._tensorrt_llm import calculate_nvfp4_global_scale
+
+_FORMATS = _info.formats()
+_TENSORS = ("q", "scale", "global_scale")
+
+
+def _global_scale_of(x: Tensor) -> Tensor:
+    """Rows that are not finite are left out, so that they mark only their own groups."""
+    if x.numel() == 0:
+        return x.new_ones((), dtype=torch.float32)
+    of_rows = calculate_nvfp4_global_scale(x.reshape(-1, x.shape[-1]))
+    return of_rows.nan_to_num(torch.finfo(torch.float32).max).amin()
+
+
+def _tile_cols(group_size: int, width: int) -> int:
+    return max(width, 1) if group_size == -1 else group_size
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """Codes `q` and their `scale`, in a `format` of `quantize_groups`, or in FP8 tiles of `tile_rows` rows.
+
+    `dtype` is what it decodes to unless told otherwise. It is a pytree, whose leaves are its tensors.
+    """
+
+    q: Tensor
+    scale: Tensor
+    format: str
+    group_size: int
+    tile_rows: int = 1
+    layout: str = "row"
+    global_scale: Tensor | None = None
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of the decoded values."""
+        return torch.Size((*self.q.shape[:-1], self.q.shape[-1] * 8 // _FORMATS[self.format].bits))
+
+    @classmethod
+    def from_float(
+        cls,
+        x: Tensor,
+        format: str,
+        group_size: int | None = None,
+        layout: str = "row",
+        scale_rule: str | None = None,
+        global_scale: Tensor | None = None,
+        tile_rows: int = 1,
+    ) -> "Quantized":
+        """Quantize `x`. For "nvfp4", the global scale is that of the whole tensor unless one is given."""
+        if tile_rows == 1:
+            if format == "nvfp4" and global_scale is None:
+                global_scale = _global_scale_of(x)
+            q, scale = quantize_groups(x, format, group_size, layout, scale_rule, global_scale)
+        elif format == "fp8" and layout == "row" and global_scale is None:
+            size = _FORMATS[format].group_size if group_size is None else group_size
+            q, scale = quantize_tiles(x, tile_rows, _tile_cols(size, x.shape[-1]), scale_rule or "exact")
+        else:
+            raise RuntimeError(
+                "quantops.Quantized: expected format 'fp8', layout 'row' and no global_scale with tile_rows, "
+                f"got '{format}' and '{layout}'"
+            )
+        size = group_size or _FORMATS[format].group_size
+        return cls(q, scale, format, size, tile_rows, layout, global_scale, x.dtype)
+
+    @classmethod
+    def empty(
+        cls,
+        shape: tuple[int, ...],
+        format: str,
+        group_size: int | None = None,
+        layout: str = "row",
+        tile_rows: int = 1,
+        dtype: torch.dtype = torch.bfloat16,
+        device: torch.device | str | None = None,
+    ) -> "Quantized":
+        """Buffers for a quantizer's `.out` form, with its results' strides. A global scale is 1."""
+        values = torch.empty(shape, dtype=dtype, device="meta")
+        rule = "ceil" if layout == "packed_tma" else None
+        like = cls.from_float(values, format, group_size, layout, rule, None, tile_rows)
+        size = like.scale.untyped_storage().nbytes() // like.scale.element_size()
+        return replace(
+            like,
+            q=torch.empty(like.q.shape, dtype=like.q.dtype, device=device),
+            scale=torch.zeros(size, dtype=like.scale.dtype, device=device).as_strided(
+                like.scale.shape, like.scale.stride()
+            ),
+            global_scale=None
+            if like.global_scale is None
+            else torch.ones((), dtype=torch.float32, device=device),
+        )
+
+    @classmethod
+    def from_checkpoint(cls, tensors: Mapping[str, Tensor], prefix: str) -> "Quantized":
+        """The weight named `prefix`, as compressed-tensors, ModelOpt, DeepSeek, Qwen or gpt-oss stores it."""
+        return cls(**read_weight(tensors, prefix))
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.dtype
+        if self.tile_rows != 1:
+            tile_cols = _tile_cols(self.group_size, self.q.shape[-1])
+            return dequantize_tiles(self.q, self.scale, self.tile_rows, tile_cols, dtype)
+        return dequantize_groups(
+            self.q, self.scale, self.format, self.group_size, self.layout, self.global_scale, dtype
+        )
+
+    def to(self, device: torch.device | str) -> "Quantized":
+        """The same on another device, with the padding of its layout."""
+        moved: Quantized = pytree.tree_map(lambda tensor: tensor.to(device), self)
+        # `Tensor.to` closes the gaps between columns.
+        is_padded = self.layout in ("column_tma", "packed_tma")
+        return moved.to_layout(self.layout) if is_padded and moved.scale is not self.scale else moved
+
+    def to_layout(self, layout: str) -> "Quantized":
+        """The same values, with the scale in another layout."""
+        if self.tile_rows != 1:
+            if layout != "row":
+                raise RuntimeError(f"quantops.Quantized: expected layout 'row' for tiles, got '{layout}'")
+            return self
+        scale = convert_layout(self.q, self.scale, self.format, self.layout, layout, self.group_size)
+        return replace(self, scale=scale, layout=layout)
+
+
+def _flatten_with_keys(value: Quantized) -> tuple[list[tuple[Any, Tensor]], list[Any]]:
+    """The context holds only what JSON can, for torch.export to save."""
+    names = _TENSORS[: 2 if value.global_scale is None else 3]
+    context = [value.format, value.group_size, value.tile_rows, value.layout, str(value.dtype)]
+    return [(pytree.GetAttrKey(name), getattr(value, name)) for name in names], context
+
+
+def _flatten(value: Quantized) -> tuple[list[Tensor], list[Any]]:
+    tensors, context = _flatten_with_keys(value)
+    return [tensor for _, tensor in tensors], context
+
+
+def _unflatten(tensors: Any, context: list[Any]) -> Quantized:
+    q, scale, global_scale = (*tensors, None)[:3]
+    format, group_size, tile_rows, layout, dtype = context
+    dtype = getattr(torch, dtype.removeprefix("torch."))
+    return Quantized(q, scale, format, group_size, tile_rows, layout, global_scale, dtype)
+
+
+pytree.register_pytree_node(
+    Quantized,
+    _flatten,
+    _unflatten,
+    serialized_type_name="quantops.Quantized",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
+torch.serialization.add_safe_globals([Quantized])

@@ -1,0 +1,166 @@
+"""The weight-only product: its bound on every path, and what else it promises."""
+
+import pytest
+import torch
+
+import quantops
+from tests.support import data
+from tests.support.asserts import assert_same_bytes
+from tests.support.calls import call
+from tests.support.memory import place
+from tests.support.misuse import assert_refused
+from tests.support.plans import kernels_in, plan_of
+
+HALVES = (torch.bfloat16, torch.float16)
+STORED = {
+    "nvfp4": {"format": "nvfp4"},
+    "mxfp4": {"format": "mxfp4"},
+    "mxfp8": {"format": "mxfp8"},
+    "fp8": {"format": "fp8"},
+    "fp8 tiles": {"format": "fp8", "tile_rows": 128},
+    "fp8 channels": {"format": "fp8", "group_size": -1},
+    "int8": {"format": "int8", "group_size": 96},
+}
+each_format = pytest.mark.parametrize("stored", STORED)
+
+
+def product(stored, tokens, rows, cols, dtype, device, bias=None):
+    noise = data.noise((rows, cols), torch.bfloat16, device, 1)
+    # Away from zero, since the bound is for weights that are normal in float16.
+    weight = quantops.Quantized.from_float((noise + noise.sign() / 8) / 32, **STORED[stored])
+    biases = None if bias is None else data.noise((rows,), bias, device, 2)
+    x = data.noise((tokens, cols), dtype, device)
+    return call(
+        "linear",
+        x,
+        weight.q,
+        weight.scale,
+        weight.format,
+        weight.group_size,
+        weight.global_scale,
+        biases,
+        weight.tile_rows,
+    )
+
+
+def check_bound(linear):
+    assert linear.expected[0].specified.mean() > 0.5, "too little of this result has a bound"
+    linear.check_out()
+
+
+@pytest.mark.sanitize
+@each_format
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("tokens", [1, 7, 13, 32, 70])
+def test_few_tokens_on_tensor_cores(device, stored, dtype, tokens):
+    linear = product(stored, tokens, 52, 576, dtype, device, dtype if tokens % 2 else None)
+    assert [kernel.partition(",")[0] for kernel in kernels_in(plan_of(linear))] == ["product"]
+    check_bound(linear)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("stored", ["nvfp4", "mxfp4", "fp8 tiles"])
+@pytest.mark.parametrize(
+    ("tokens", "rows"), [(8, 4500), (16, 17000), (25, 4500), (25, 17000), (32, 34000), (100, 17000)]
+)
+def test_blocks_for_many_rows(device, stored, tokens, rows):
+    check_bound(product(stored, tokens, rows + 2, 192, torch.bfloat16, device, torch.float32))
+
+
+@each_format
+@pytest.mark.parametrize("dtype", data.FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "rows", "cols"),
+    [
+        (1, 1, 32),
+        (3, 17, 96),
+        (2, 3, 50),
+        (16, 260, 2880),
+        (64, 36, 4096),
+        (5, 8, 28672),
+        (128, 20, 1088),
+        (129, 131, 320),
+    ],
+)
+def test_any_shape(device, stored, dtype, tokens, rows, cols):
+    check_bound(product(stored, tokens, rows, cols, dtype, device, dtype))
+
+
+@each_format
+@pytest.mark.parametrize("tokens", [2, 200])
+def test_slices_of_weights_and_tokens(device, stored, tokens):
+    whole = product(stored, tokens, 131, 2880, torch.bfloat16, device)
+    x, q, scale = whole.args[:3]
+    for first in (0, 1, 2) if whole.arguments["tile_rows"] == 1 else (0,):
+        check_bound(whole.replace(q=q[first:], scale=scale[first:]))
+    check_bound(whole.replace(x=place(x, "misaligned")))
+    check_bound(whole.replace(x=x.expand(3, -1, -1).transpose(0, 1)))
+
+
+def test_weights_that_take_several_slabs(device):
+    rows = 33000 if device == "cuda" else 1100
+    weight = torch.randn(
+        rows, 4096, dtype=torch.bfloat16, device=device, generator=torch.Generator(device).manual_seed(0)
+    )
+    x = data.noise((130, 4096), torch.bfloat16, device)
+    for options in STORED["nvfp4"], STORED["fp8 tiles"] | {"tile_rows": 96}:
+        layer = quantops.nn.Linear(quantops.Quantized.from_float(weight, **options), weight[:, 0])
+        decoded, bias = layer.weight.dequantize(torch.float32).double(), layer.bias.double()
+        true, size = x.double() @ decoded.T + bias, x.double().abs() @ decoded.abs().T + bias.abs()
+        assert ((layer(x) - true).abs() <= 2**-8 * size).all()
+
+
+@pytest.mark.cuda
+def test_scratch_is_at_most_256_mb():
+    q, scale = (torch.zeros(40000, width, dtype=torch.uint8, device="cuda") for width in (4096, 256))
+    x = torch.ones(200, 8192, dtype=torch.bfloat16, device="cuda")
+    output = quantops.linear(x, q, scale, "mxfp4")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.ops.quantops.linear.out(x, q, scale, "mxfp4", output=output)
+    assert torch.cuda.max_memory_allocated() - before <= 256 << 20
+
+
+@each_format
+@pytest.mark.parametrize("tokens", [1, 20, 200])
+def test_a_nan_scale_reaches_only_its_columns_and_calls_repeat(device, stored, tokens):
+    linear = product(stored, tokens, 300, 2880, torch.bfloat16, device)
+    (clean,), scale = linear.run(), linear.arguments["scale"]
+    assert_same_bytes(linear.run()[0], clean)
+    scale.view(torch.uint8)[1, : scale.element_size()] = 0xFF
+    covered = torch.arange(300, device=device) // linear.arguments["tile_rows"] == 1
+    (marked,) = linear.run()
+    assert marked[:, covered].isnan().all() and torch.equal(marked[:, ~covered], clean[:, ~covered])
+
+
+@pytest.mark.parametrize("dtype", data.FLOAT_DTYPES, ids=str)
+def test_sums_are_float32_whatever_torch_allows(device, dtype):
+    linear = product("fp8", 200, 16, 16384, dtype, device)
+    (strict,), flags = linear.run(), torch.backends.cuda.matmul
+    before = torch.get_float32_matmul_precision(), flags.allow_fp16_accumulation
+    torch.set_float32_matmul_precision("medium")
+    flags.allow_fp16_accumulation = True
+    try:
+        with torch.autocast(device):
+            (lax,) = linear.check()
+        # The CPU then uses float64.
+        assert device == "cpu" or torch.equal(lax, strict)
+        assert (torch.get_float32_matmul_precision(), flags.allow_fp16_accumulation) == ("medium", True)
+    finally:
+        torch.set_float32_matmul_precision(before[0])
+        flags.allow_fp16_accumulation = before[1]
+
+
+def test_no_columns_give_the_bias(device):
+    linear = product("fp8", 3, 5, 0, torch.float32, device, torch.float32)
+    assert torch.equal(linear.run()[0], linear.arguments["bias"].expand(3, 5))
+
+
+def test_refusals(device):
+    linear = product("nvfp4", 2, 8, 64, torch.bfloat16, device)
+    x, q = linear.args[:2]
+    assert_refused(linear, "q", x=x[:, :32])
+    assert_refused(linear, "q", q=q[None])
+    assert_refused(linear, "tile_rows", tile_rows=2)
+    assert_refused(linear, "tile_rows", tile_rows=0)
+    assert_refused(linear, "bias", bias=x[0, :8].half())
