@@ -45,20 +45,19 @@ _MODULATION = ("mod_scale", "mod_shift")
 _NORM = _modulated("layer norm + modulate", "layer_norm", 1, _MODULATION)
 _GATED_NORM = _modulated("gate + add + layer norm + modulate", "add_layer_norm", 2, (*_MODULATION, "gate"))
 
-# Each with its target at 16384 rows on an H100, in microseconds.
-BLOCKS = {
-    _static(workloads.RMS_NORM, "norm"): 119,
-    _static(workloads.ADD_RMS_NORM, "add-norm"): 276,
-    _static(workloads.SILU_MUL, "SiLU-mul"): 383,
-    _NORM: 70,
-    quantized(_NORM, f"{_NORM.name} + per-token FP8", TOKEN_FP8): 57,
-    _GATED_NORM: 137,
-    quantized(_GATED_NORM, f"{_GATED_NORM.name} + per-token FP8", TOKEN_FP8): 123,
+BLOCKS = (
+    _static(workloads.RMS_NORM, "norm"),
+    _static(workloads.ADD_RMS_NORM, "add-norm"),
+    _static(workloads.SILU_MUL, "SiLU-mul"),
+    _NORM,
+    quantized(_NORM, f"{_NORM.name} + per-token FP8", TOKEN_FP8),
+    _GATED_NORM,
+    quantized(_GATED_NORM, f"{_GATED_NORM.name} + per-token FP8", TOKEN_FP8),
     Workload(
         "QK norm + RoPE",
         "qk_norm_rope",
         _queries_and_keys,
         48 * HEAD,
         buffers=lambda arguments: arguments[:2],
-    ): 141,
-}
+    ),
+)

@@ -11,7 +11,6 @@ import torch
 from benchmarks import models, weights, workloads
 from benchmarks.blocks import BLOCKS
 from benchmarks.experts import EXPERT_WORKLOADS
-from benchmarks.targets import NONE_SKIPPED, SKIPPED
 from benchmarks.views import SMALL_LAST_DIMENSIONS, VIEWS
 from benchmarks.workloads import TABLE, Arguments, Workload
 from examples import dit_block
@@ -32,10 +31,6 @@ class Case:
     row_stride: int | None = None
     # The input starts this many elements into its allocation.
     offset: int = 0
-    # Targets for floor / time and for best peer / time.
-    floor_target: float | None = None
-    peer_target: float | None = None
-    target_us: float | None = None
 
     @property
     def name(self) -> str:
@@ -52,9 +47,7 @@ class Case:
 
 
 def _cliff(workload: Workload, variant: str = "", width: int | None = None, **fields: Any) -> Case:
-    case = Case(
-        "cliffs", replace(workload, width=width or workload.width), LARGE_ROWS, variant, floor_target=0.85
-    )
+    case = Case("cliffs", replace(workload, width=width or workload.width), LARGE_ROWS, variant)
     return replace(case, **fields)
 
 
@@ -99,7 +92,7 @@ def _storage_cliffs() -> Iterator[Case]:
         yield _cliff(TABLE[name], "float16", dtype=torch.float16, rows=LARGE_ROWS // 2)
         yield _cliff(TABLE[name], "float32", dtype=torch.float32, rows=LARGE_ROWS // 2)
     for name in shapes:
-        yield _cliff(TABLE[name], "misaligned", offset=1, rows=LARGE_ROWS // 2, floor_target=0.5)
+        yield _cliff(TABLE[name], "misaligned", offset=1, rows=LARGE_ROWS // 2)
 
 
 def _producer_cliffs() -> Iterator[Case]:
@@ -107,11 +100,10 @@ def _producer_cliffs() -> Iterator[Case]:
     swiglu = workloads.on_input("swiglu_oai", "act_and_mul", "swiglu_oai", width=5760)
     for producer in (relu2, swiglu, workloads.RMS_NORM):
         yield _cliff(workloads.quantized(producer, f"{producer.name} + group FP8", workloads.GROUP_FP8))
-    # Each case that skips rows is judged against its twin, which skips none.
-    for variant, live, target in ((NONE_SKIPPED, 1.0, 0.85), (SKIPPED, 0.125, None)):
+    for variant, live in (("none skipped", 1.0), ("87.5% skipped", 0.125)):
         skipping = (workloads.skipping_by_id(1, live), workloads.skipping_by_id(128, live))
         for workload in (*skipping, workloads.skipping_by_count(32, live)):
-            yield _cliff(workload, variant, floor_target=target)
+            yield _cliff(workload, variant)
 
 
 def all_cases() -> list[Case]:
@@ -125,17 +117,14 @@ def all_cases() -> list[Case]:
             for workload in table
             if one_for_each_operator[workload.operator] is workload
         ),
-        *(
-            Case("table", workload, LARGE_ROWS, floor_target=0.95, peer_target=workload.lead)
-            for workload in table
-        ),
-        *(Case("table", workload, LARGE_ROWS, target_us=target) for workload, target in BLOCKS.items()),
-        *(Case("table", workload, 2048, floor_target=0.90) for workload in table),
-        *(Case("table", workload, 2048, floor_target=0.88) for workload in BLOCKS),
+        *(Case("table", workload, LARGE_ROWS) for workload in table),
+        *(Case("table", workload, LARGE_ROWS) for workload in BLOCKS),
+        *(Case("table", workload, 2048) for workload in table),
+        *(Case("table", workload, 2048) for workload in BLOCKS),
         *(Case("mlp", workloads.MLP, rows) for rows in (16, 256, 8192)),
-        *(Case("models", models.LAYER, rows, peer_target=1.0) for rows in (1, 16, 256, 8192)),
+        *(Case("models", models.LAYER, rows) for rows in (1, 16, 256, 8192)),
         *(Case("models", models.NVFP4_LAYER, rows) for rows in (1, 16)),
-        Case("models", models.DIT_BLOCK, dit_block.TOKENS, peer_target=1.0),
+        Case("models", models.DIT_BLOCK, dit_block.TOKENS),
         *(Case("decode", workload, rows) for rows in (128, 1, 16, 256) for workload in (*table, *BLOCKS)),
         *(Case("experts", workload, rows) for workload, rows in EXPERT_WORKLOADS.items()),
         *(Case("fp4", workload, LARGE_ROWS) for workload in workloads.ACCURATE),
@@ -149,10 +138,10 @@ def all_cases() -> list[Case]:
         *_shape_cliffs(),
         *_storage_cliffs(),
         *_producer_cliffs(),
-        *(Case("views", view.workload, view.rows, target_us=view.target_us) for view in VIEWS),
+        *(Case("views", view.workload, view.rows) for view in VIEWS),
         *(Case("growth", workload, rows) for workload in table for rows in (2048, 20480)),
-        *(Case("cpu", workload, 2048, peer_target=workload.cpu_lead) for workload in table),
-        *(Case("cpu", workload, 2048, peer_target=1.0) for workload in BLOCKS),
+        *(Case("cpu", workload, 2048) for workload in table),
+        *(Case("cpu", workload, 2048) for workload in BLOCKS),
         Case("cpu-fp4", workloads.NVFP4_SEARCH, 2048),
         *(Case("cpu-fp4", weights.linear(format, *weights.SHAPES[1]), 1) for format in weights.TOKENS),
         *(Case("cpu-views", view.workload, view.rows) for view in (*SMALL_LAST_DIMENSIONS, *VIEWS)),

@@ -55,15 +55,7 @@ class Bench:
     def measure(self, case: Case) -> Record:
         """A failure goes into the record, so that the other cases still run."""
         workload = case.workload
-        record = Record(
-            case.suite,
-            case.name,
-            case.rows,
-            workload.width,
-            case.floor_target,
-            case.peer_target,
-            case.target_us,
-        )
+        record = Record(case.suite, case.name, case.rows, workload.width)
         try:
             arguments = case.arguments(self.device)
             if case.suite == "first-call":

@@ -1,4 +1,4 @@
-"""Rewrite the generated parts of docs/performance.md and README.md from the saved results."""
+"""Rewrite the generated tables of the README and the performance pages from the saved results."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks import chart, counters, targets
+from benchmarks import chart
 from benchmarks.results import (
     BFLOAT16_PRODUCTS,
     DIRECTORY,
@@ -20,11 +20,21 @@ from benchmarks.results import (
     TIE,
     Record,
     Results,
+    mean_lead,
 )
 from benchmarks.summary import figure
 
+PAGES = ("README.md", "docs/performance.md", "benchmarks/TABLES.md")
 CHART = "performance.svg"
-HEADLINES = ("group FP8", "NVFP4", "MXFP4", "per-token FP8", "SiLU-mul + group FP8", "add-norm + group FP8")
+HEADLINES = (
+    "group FP8",
+    "NVFP4",
+    "MXFP4",
+    "per-token FP8",
+    "SiLU-mul + group FP8",
+    "add-norm + group FP8",
+    "layer norm + modulate + per-token FP8",
+)
 NOT_MEASURED = "Not measured."
 
 
@@ -58,32 +68,6 @@ def _versions(versions: dict[str, str]) -> str:
     return ", ".join(f"{name} {version}" for name, version in versions.items())
 
 
-def _targets(gpu: Results, cpu: Results) -> str:
-    rows, misses = [], []
-    for number, target in enumerate(targets.TARGETS, 1):
-        judged = target.judge(cpu if target.suite.startswith("cpu") else gpu)
-        rows.append((number, target.text, targets.verdict(judged)))
-        misses += [(number, label, finding.text) for label, finding in judged if finding.met is False]
-    text = _table(("", "Target", "Result"), rows)
-    return text + "\n\n" + _table(("Target", "Case that misses", "Measured"), misses) if misses else text
-
-
-def _counters(launches: list[counters.Launch]) -> str:
-    header = ("Case", "Kernel", "Time", "DRAM %", "L2 %", "Issue %", "Occupancy %", "Registers", "Waves")
-    whole = ("dram_percent", "l2_percent", "issue_percent", "occupancy_percent", "registers")
-    rows = [
-        (
-            k["case"],
-            f"`{k['kernel']}`",
-            figure(k["ns"] / 1e3),
-            *(round(k[name]) for name in whole),
-            figure(k["waves"]),
-        )
-        for k in launches
-    ]
-    return _table(header, rows)
-
-
 def _standing(gpu: Results, cpu: Results) -> str:
     """Where the best peer is ahead or tied, by name, and a count of the rest."""
     groups = [(f"{rows} rows", _at(gpu, "table", rows)) for rows in (16384, 2048)]
@@ -92,6 +76,7 @@ def _standing(gpu: Results, cpu: Results) -> str:
     groups += [
         ("MLP block", gpu.suite("mlp")),
         ("Layer and DiT block", gpu.suite("models")),
+        ("Experts", gpu.suite("experts")),
         ("CPU", cpu.suite("cpu")),
     ]
     for title, records in groups:
@@ -132,7 +117,7 @@ def _decode(gpu: Results) -> str:
     rows = [(name, *(cell(by_rows.get(n)) for n in sizes)) for name, by_rows in gpu.by_name("decode").items()]
     if rows:
         for title, ours in (("by default", OURS), ("with early launch", EARLY)):
-            means = (figure(targets.mean_lead(_at(gpu, "decode", n), ours)) for n in sizes)
+            means = (figure(mean_lead(_at(gpu, "decode", n), ours)) for n in sizes)
             rows.append((f"Best peer / time {title}, geometric mean", *means))
     return _table(("Workload", *(f"{n} row{'s' * (n > 1)}" for n in sizes)), rows)
 
@@ -162,6 +147,24 @@ def _views(gpu: Results, cpu: Results) -> str:
     return _table(("Workload", "Rows", "quantops", "Floor", "Floor / time", "On CPU, ms"), rows)
 
 
+def _beside_peers(records: list[Record], unit: float = 1) -> str:
+    peers = sorted({peer for record in records for peer in record.peers}, key=str.lower)
+    columns = [OURS, *([FLOOR] if any(FLOOR in record.us for record in records) else []), *peers]
+    rows = [(r.name, f"{r.rows} x {r.width}", *(_time(r, who, unit) for who in columns)) for r in records]
+    return _table(("Workload", "Input", *columns), rows)
+
+
+def _linear(gpu: Results, format: str) -> str:
+    table = {name: by_rows for name, by_rows in gpu.by_name("linear").items() if name.startswith(format)}
+    sizes = sorted({rows for by_rows in table.values() for rows in by_rows})
+    rows = [
+        (name.partition(", ")[2], who, *(_time(by_rows.get(n), who) for n in sizes))
+        for name, by_rows in table.items()
+        for who in (OURS, "humming", "bfloat16", "unfused")
+    ]
+    return _table(("N x K", "Tokens:", *map(str, sizes)), rows)
+
+
 def _mlp(gpu: Results) -> str:
     columns = (OURS, EARLY, "torch.compile", "bfloat16")
     rows = [(r.rows, *(_time(r, who) for who in columns)) for r in gpu.suite("mlp")]
@@ -171,7 +174,7 @@ def _mlp(gpu: Results) -> str:
 def _models(gpu: Results) -> str:
     columns = (OURS, EARLY, "torch.compile", "bfloat16")
     rows = [(r.name, r.rows, *(_time(r, who) for who in columns)) for r in gpu.suite("models")]
-    header = ("Example", "Tokens", "FP8, quantops", "With early launch", "FP8, `torch.compile`", "bfloat16")
+    header = ("Example", "Tokens", "quantops", "With early launch", "FP8, `torch.compile`", "bfloat16")
     return _table(header, rows)
 
 
@@ -181,7 +184,7 @@ def _outside_products(gpu: Results) -> str:
 
     columns = ((OURS, FP8_PRODUCTS), ("torch.compile", FP8_PRODUCTS), ("bfloat16", BFLOAT16_PRODUCTS))
     rows = [(r.name, r.rows, *(outside(r, *column) for column in columns)) for r in gpu.suite("models")]
-    return _table(("Example", "Tokens", "FP8, quantops", "FP8, `torch.compile`", "bfloat16"), rows)
+    return _table(("Example", "Tokens", "quantops", "FP8, `torch.compile`", "bfloat16"), rows)
 
 
 def _host(gpu: Results) -> str:
@@ -242,6 +245,27 @@ def _headline(gpu: Results) -> str:
     return _table((title, "Width", "Time (us)", "Memory floor / time", "Best peer / time"), rows)
 
 
+def _whole_headline(gpu: Results) -> str:
+    records = [
+        *_at(gpu, "linear", 1)[1:2],
+        *_at(gpu, "models", 1),
+        *_at(gpu, "models", 8192),
+        *gpu.suite("models")[-1:],
+    ]
+    rows = [
+        (
+            "`linear`, " * (r.suite == "linear") + r.name,
+            r.rows,
+            _time(r),
+            *(figure(r.ratio(who)) for who in ("bfloat16", "torch.compile")),
+        )
+        for r in records
+    ]
+    return _table(
+        ("In a CUDA graph", "Tokens", "Time (us)", "bfloat16 / time", "FP8 `torch.compile` / time"), rows
+    )
+
+
 def _chart(gpu: Results, docs: Path) -> str:
     records = [record for record in _at(gpu, "table", 16384) if FLOOR in record.us]
     if not records:
@@ -263,8 +287,13 @@ def write_report(results: Path, repository: Path) -> None:
     gpu, cpu = (Results.load(path) if path.exists() else Results(path.stem, []) for path in paths)
     sections = {
         "runs": _runs(gpu, cpu),
-        "targets": _targets(gpu, cpu),
-        "counters": _counters(counters.load(results)),
+        "headline": _headline(gpu),
+        "whole-headline": _whole_headline(gpu),
+        "experts": _beside_peers(gpu.suite("experts")),
+        "fp4": _beside_peers(gpu.suite("fp4")),
+        "nvfp4-linear": _linear(gpu, "nvfp4"),
+        "linear": _beside_peers([record for record in gpu.suite("linear") if "nvfp4" not in record.name]),
+        "cpu-fp4": _beside_peers(cpu.suite("cpu-fp4"), 1e3),
         "standing": _standing(gpu, cpu),
         "chart": _chart(gpu, repository / "docs"),
         "rows-16384": _large(_at(gpu, "table", 16384)),
@@ -281,9 +310,8 @@ def write_report(results: Path, repository: Path) -> None:
         "cpu": _cpu(cpu),
         "failures": _failures(gpu, cpu),
     }
-    fill(repository / "docs" / "performance.md", sections)
-    if (readme := repository / "README.md").exists():
-        fill(readme, {"headline": _headline(gpu)})
+    for page in PAGES:
+        fill(repository / page, sections)
 
 
 if __name__ == "__main__":

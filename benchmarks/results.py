@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import statistics
 import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -32,9 +33,6 @@ class Record:
     name: str
     rows: int
     width: int
-    floor_target: float | None = None
-    peer_target: float | None = None
-    target_us: float | None = None
     # "ok", what differed from the oracle, or None in the suites that time only the host.
     check: str | None = None
     extra_bytes: int | None = None
@@ -71,6 +69,12 @@ class Record:
         for peer, time in earlier.peers.items():
             if peer not in self.errors:
                 self.us.setdefault(peer, time)
+
+
+def mean_lead(records: list[Record], ours: str = OURS) -> float | None:
+    """The geometric mean of best peer / time."""
+    ratios = [ratio for record in records if (ratio := record.ratio(record.best_peer, ours))]
+    return statistics.geometric_mean(ratios) if ratios else None
 
 
 @dataclass

@@ -7,7 +7,6 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import targets
 from benchmarks.results import FLOOR, OURS, OUT_FORM, RELU, Record, Results
 
 MAX_CHARACTERS = 9000
@@ -21,20 +20,19 @@ def figure(value: float | None) -> str:
     return f"{value:.2f}" if value < 9.995 else f"{value:.1f}" if value < 99.95 else f"{value:.0f}"
 
 
-def _cell(record: Record, results: Results) -> str:
-    ratios = [] if record.suite in ("decode", "cpu", "cpu-views") else [record.ratio(FLOOR)]
+def _cell(record: Record) -> str:
+    ratios = [record.ratio(FLOOR)] if FLOOR in record.us and record.suite != "decode" else []
     ratios += [record.ratio(record.best_peer)] if record.best_peer else []
-    mark = "!" if targets.missed(record, results) else ""
-    return "/".join(map(figure, (record.us.get(OURS), *ratios))) + mark
+    return "/".join(map(figure, (record.us.get(OURS), *ratios)))
 
 
 def _grid(results: Results, *suites: str) -> Iterator[str]:
     table = results.by_name(*suites)
     sizes = sorted({rows for records in table.values() for rows in records})
     if table:
-        yield f"{', '.join(suites)} at {sizes} rows: us[/floor ratio][/best peer ratio], ! for a miss"
+        yield f"{', '.join(suites)} at {sizes} rows: us[/floor ratio][/best peer ratio]"
     for name, records in table.items():
-        cells = (_cell(records[rows], results) if rows in records else "-" for rows in sizes)
+        cells = (_cell(records[rows]) if rows in records else "-" for rows in sizes)
         yield f" {name}: {' '.join(cells)}"
 
 
@@ -74,27 +72,23 @@ def _small_suites(results: Results) -> Iterator[str]:
 
 
 def _cliffs(results: Results) -> Iterator[str]:
-    records = sorted(
-        results.suite("cliffs"), key=lambda r: (not targets.missed(r, results), r.ratio(FLOOR) or 0)
-    )
+    records = sorted(results.suite("cliffs"), key=lambda record: record.ratio(FLOOR) or 0)
     if records:
         yield "cliffs, worst first: us/floor ratio"
     for record in records:
-        yield f" {record.name}: {_cell(record, results)}"
+        yield f" {record.name}: {_cell(record)}"
 
 
 def summarize(results: Results) -> str:
     lines = [f"== {results.device}"]
-    for number, target in enumerate(targets.TARGETS, 1):
-        if judged := target.judge(results):
-            lines.append(f"target {number} ({target.suite}): {targets.verdict(judged)}")
-    if lead := targets.mean_lead(results.suite("decode")):
-        lines.append(f"decode: best peer / time is {lead:.2f} in the geometric mean")
-    lines += [*_problems(results), *_grid(results, "decode", "table"), *_grid(results, "cpu")]
     lines += [
-        f" {record.label}: {_cell(record, results)}"
-        for record in (*results.suite("views"), *results.suite("cpu-views"))
+        *_problems(results),
+        *_grid(results, "decode", "table"),
+        *_grid(results, "linear"),
+        *_grid(results, "cpu"),
     ]
+    for suite in ("experts", "fp4", "views", "cpu-fp4", "cpu-views"):
+        lines += [f" {record.label}: {_cell(record)}" for record in results.suite(suite)]
     lines += [*_small_suites(results), *_cliffs(results)]
     text = "\n".join(lines)
     if len(text) <= MAX_CHARACTERS:

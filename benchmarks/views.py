@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.targets import FLATTENED
 from benchmarks.workloads import E4M3, EPS, Arguments, New, Workload
 
 View = Callable[[Tensor], Tensor]
@@ -19,7 +18,6 @@ View = Callable[[Tensor], Tensor]
 class Shaped:
     workload: Workload
     rows: int
-    target_us: float | None = None  # on an H100
 
 
 def _viewed(name: str, operator: str, view: View, width: int, *options: Any, **fields: Any) -> Workload:
@@ -66,44 +64,37 @@ _IN_PLACE = replace(_QUERIES, name=f"{_QUERIES.name}, in place", buffers=lambda 
 _DYNAMIC = "dynamic_quantize_symmetric"
 
 VIEWS = (
-    Shaped(_QUERIES, 8192, 52),
-    Shaped(_IN_PLACE, 8192, 52),
-    Shaped(_IN_PLACE, 16, 2),
+    Shaped(_QUERIES, 8192),
+    Shaped(_IN_PLACE, 8192),
+    Shaped(_IN_PLACE, 16),
     Shaped(
         _norm("[4, tokens, 32, 128].transpose(1, 2)", lambda x: x.view(4, -1, 32, 128).transpose(1, 2), 4096),
         8192,
-        56,
     ),
-    Shaped(
-        _viewed("per-head INT8 of 8 heads of a QKV buffer", _DYNAMIC, _heads(32, 8), 6144, [-1]), 32768, 42
-    ),
-    Shaped(_static("into a KV-cache slot", _heads(0, 8), 1024, buffers=_cache_slot), 32768, 39),
+    Shaped(_viewed("per-head INT8 of 8 heads of a QKV buffer", _DYNAMIC, _heads(32, 8), 6144, [-1]), 32768),
+    Shaped(_static("into a KV-cache slot", _heads(0, 8), 1024, buffers=_cache_slot), 32768),
     Shaped(
         Workload(
             "residual_gate_add of x[:, 512:] of [2, 4608, 3072]", "residual_gate_add", _image_tokens, 3072
         ),
         9216,
-        58,
     ),
-    Shaped(_viewed("group FP8 of W.T", "quantize_groups", Tensor.t, 8192, "fp8"), 4096, 85),
-    Shaped(_viewed("tiles of W.T", "quantize_tiles", Tensor.t, 8192), 4096, 85),
+    Shaped(_viewed("group FP8 of W.T", "quantize_groups", Tensor.t, 8192, "fp8"), 4096),
+    Shaped(_viewed("tiles of W.T", "quantize_tiles", Tensor.t, 8192), 4096),
     Shaped(
-        _viewed("per-tensor FP8 of W.T", _DYNAMIC, Tensor.t, 8192, [], torch.float32, E4M3, reads=2),
-        4096,
-        140,
+        _viewed("per-tensor FP8 of W.T", _DYNAMIC, Tensor.t, 8192, [], torch.float32, E4M3, reads=2), 4096
     ),
     Shaped(
         _static(
             "of a channels-last [32, 256, 56, 56]", lambda x: x.view(-1, 56, 56, 256).permute(0, 3, 1, 2), 256
         ),
         32 * 3136,
-        77,
     ),
-    Shaped(_reduced([0, 2], (32768, 8, 128), 1024), 32768, 112),
-    Shaped(_reduced([0, 2, 3], (32, 256, 56, 56), 3136), 32 * 256, 86),
-    Shaped(_reduced([1], (65536, 4, 64), 256), 65536, 70),
-    Shaped(_reduced([0], (1 << 23, 3), 3), 1 << 23, 130),
-    Shaped(_norm("[4, 4194304]", lambda x: x.view(4, -1), 4096), 4096, 75),
+    Shaped(_reduced([0, 2], (32768, 8, 128), 1024), 32768),
+    Shaped(_reduced([0, 2, 3], (32, 256, 56, 56), 3136), 32 * 256),
+    Shaped(_reduced([1], (65536, 4, 64), 256), 65536),
+    Shaped(_reduced([0], (1 << 23, 3), 3), 1 << 23),
+    Shaped(_norm("[4, 4194304]", lambda x: x.view(4, -1), 4096), 4096),
 )
 
 
@@ -124,7 +115,7 @@ def _grouped(shape: tuple[int, ...]) -> Callable[[New], Arguments]:
 
 def _with_flat_twin(name: str, operator: str, narrow: Any, flat: Any) -> tuple[Shaped, Shaped]:
     return Shaped(Workload(name, operator, narrow, 4608), 512), Shaped(
-        Workload(name + FLATTENED, operator, flat, 4608), 512
+        Workload(f"{name}, flattened", operator, flat, 4608), 512
     )
 
 

@@ -10,7 +10,7 @@ from quantops import Quantized
 # N by K: Llama-8B's QKV, gate and up, and down projections, and Llama-70B's gate and up.
 SHAPES = ((6144, 4096), (28672, 4096), (4096, 14336), (57344, 8192))
 TOKENS = {
-    "nvfp4": (1, 8, 16, 32, 64, 256, 2048),
+    "nvfp4": (1, 8, 16, 32, 64, 128, 256, 2048),
     "mxfp4": (1, 8, 16, 32, 64),
     "fp8": (1, 16),
     "int8": (1, 16),

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 import quantops  # noqa: F401  (registers the operators)
-from benchmarks.results import TIE
 from examples import fp8_mlp
 
 ops = torch.ops.quantops
@@ -37,9 +36,6 @@ class Workload:
     operator: str
     arguments: Callable[[New], Arguments]
     width: int = 7168
-    # Targets for best peer / time: on the GPU at 16384 rows, and on CPU.
-    lead: float = TIE
-    cpu_lead: float = TIE
     # A scale shared across rows makes any implementation read its input twice.
     reads: int = 1
     # The share of rows that is not skipped. A workload that sets it is timed through `.out`.
@@ -94,7 +90,7 @@ def quantized(producer: Workload, name: str, form: Format, **fields: Any) -> Wor
         return (*given, *_format(given[0], form), *named.values())
 
     fused = replace(producer, name=name, operator=f"{producer.operator}_quantize", arguments=arguments)
-    return replace(fused, **{"lead": 1.0, "cpu_lead": 1.0, **fields})
+    return replace(fused, **fields)
 
 
 def rotated(name: str, form: Format, size: int) -> Workload:
@@ -158,11 +154,11 @@ def _static_codes(new: New) -> Arguments:
 
 
 def _dynamic(name: str, dims: list[int], dtype: torch.dtype, **fields: Any) -> Workload:
-    return on_input(name, "dynamic_quantize_symmetric", dims, torch.float32, dtype, cpu_lead=1.0, **fields)
+    return on_input(name, "dynamic_quantize_symmetric", dims, torch.float32, dtype, **fields)
 
 
 def _mxfp4(name: str, per_row: bool, **fields: Any) -> Workload:
-    return on_input(name, "dynamic_quantize_mxfp4", 32, per_row, torch.uint8, cpu_lead=8.0, **fields)
+    return on_input(name, "dynamic_quantize_mxfp4", 32, per_row, torch.uint8, **fields)
 
 
 def skipping_by_id(step: int, live: float) -> Workload:
@@ -195,37 +191,35 @@ ADD_RMS_NORM = Workload("add_rms_norm", "add_rms_norm", _norm(2))
 MLP = Workload("FP8 MLP block", MLP_OPERATOR, _mlp, fp8_mlp.HIDDEN)
 
 _TABLE = (
-    Workload("group FP8", "per_token_group_quant_8bit", _sglang_groups("row"), cpu_lead=2.0),
-    Workload(
-        "group FP8, column_tma", "per_token_group_quant_8bit", _sglang_groups("column_tma"), cpu_lead=2.0
-    ),
+    Workload("group FP8", "per_token_group_quant_8bit", _sglang_groups("row")),
+    Workload("group FP8, column_tma", "per_token_group_quant_8bit", _sglang_groups("column_tma")),
     on_input("silu_and_mul", "silu_and_mul", width=28672),
     on_input("gelu_and_mul", "gelu_and_mul", width=28672),
     on_input("gelu_tanh_and_mul", "gelu_tanh_and_mul", width=28672),
     on_input("relu2", "relu2", width=16384),
     Workload("residual_gate_add", "residual_gate_add", gated_residual(1), 5120),
-    Workload("NVFP4", "fp4_quantize", lambda new: (x := new(), _global_scale(x), 16), lead=3.3, cpu_lead=8.0),
-    Workload("NVFP4 dequantize", "dequantize_groups", _group_codes(NVFP4), lead=2.0),
-    _mxfp4("MXFP4", True, lead=2.6),
+    Workload("NVFP4", "fp4_quantize", lambda new: (x := new(), _global_scale(x), 16)),
+    Workload("NVFP4 dequantize", "dequantize_groups", _group_codes(NVFP4)),
+    _mxfp4("MXFP4", True),
     _mxfp4("MXFP4, shared scales", False, reads=2),
-    groups("MXFP8", MXFP8, lead=1.03, cpu_lead=1.0),
+    groups("MXFP8", MXFP8),
     on_input("NVFP4 global scale", "calculate_nvfp4_global_scale"),
-    Workload("static FP8", "quantize", _static, cpu_lead=1.0),
+    Workload("static FP8", "quantize", _static),
     Workload("static FP8 dequantize", "dequantize", _static_codes),
-    _dynamic("per-token FP8", [-1], E4M3, lead=1.2),
+    _dynamic("per-token FP8", [-1], E4M3),
     _dynamic("per-token INT8", [-1], torch.int8),
-    on_input("per-token asymmetric INT8", "dynamic_quantize_asymmetric", [-1], lead=1.7, cpu_lead=1.0),
-    _dynamic("per-tensor FP8", [], E4M3, lead=1.05, reads=2),
-    _dynamic("per-column INT8", [0], torch.int8, lead=1.3, reads=2),
-    on_input("tiles", "quantize_tiles", 128, 128, lead=1.1, cpu_lead=1.0),
+    on_input("per-token asymmetric INT8", "dynamic_quantize_asymmetric", [-1]),
+    _dynamic("per-tensor FP8", [], E4M3, reads=2),
+    _dynamic("per-column INT8", [0], torch.int8, reads=2),
+    on_input("tiles", "quantize_tiles", 128, 128),
     Workload("tiles dequantize", "dequantize_tiles", _tile_codes),
     Workload("group FP8 dequantize", "dequantize_groups", _group_codes(GROUP_FP8)),
     RMS_NORM,
     ADD_RMS_NORM,
-    quantized(SILU_MUL, "SiLU-mul + group FP8", GROUP_FP8, lead=TIE),
+    quantized(SILU_MUL, "SiLU-mul + group FP8", GROUP_FP8),
     quantized(SILU_MUL, "SiLU-mul + per-token FP8", TOKEN_FP8),
     quantized(SILU_MUL, "SiLU-mul + NVFP4", NVFP4),
-    quantized(ADD_RMS_NORM, "add-norm + group FP8", GROUP_FP8, lead=1.27),
+    quantized(ADD_RMS_NORM, "add-norm + group FP8", GROUP_FP8),
     quantized(ADD_RMS_NORM, "add-norm + per-token FP8", TOKEN_FP8),
     quantized(ADD_RMS_NORM, "add-norm + NVFP4", NVFP4),
 )

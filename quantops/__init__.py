@@ -6,6 +6,8 @@ Every operator is both `torch.ops.quantops.NAME` and `quantops.NAME`.
 from quantops._loader import library_path, load
 from quantops._warnings import forward_warnings
 
+__version__ = "0.2.0"
+
 load()
 forward_warnings()
 

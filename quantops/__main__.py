@@ -1,8 +1,9 @@
 """`python -m quantops`: what was built, what runs here, and a short self-check."""
 
+import argparse
 import platform
 import sys
-from importlib.metadata import PackageNotFoundError, version
+from collections.abc import Sequence
 
 import torch
 
@@ -21,10 +22,7 @@ def _show(label: str, text: str) -> None:
 
 
 def _show_build() -> None:
-    try:
-        print(f"quantops {version('torch-quantops')}")
-    except PackageNotFoundError:
-        print("quantops")
+    print(f"quantops {quantops.__version__}")
     build = _info.cuda_build()
     kernels = f"{_cuda_name(build.version)} for {build.architectures}"
     _show("kernels", f"CPU, and {kernels}" if build.version else "CPU-only")
@@ -57,7 +55,12 @@ def _show_machine() -> list[str]:
     return ["cpu", *(f"cuda:{device}" for device in range(torch.cuda.device_count()))]
 
 
-def main() -> int:
+def main(arguments: Sequence[str] | None = None) -> int:
+    argparse.ArgumentParser(
+        prog="python -m quantops",
+        description="Print what was built and what runs on this machine, and check each device.",
+        epilog="The exit status is 1 if a check fails.",
+    ).parse_args(arguments)
     _show_build()
     devices = _show_machine()
     print("Self-check")

@@ -3,25 +3,42 @@
 import torch
 from torch import Tensor
 
+from quantops._names import Activation, Format, GatedActivation, Layout, ScaleRule
 
-def act(x: Tensor, activation: str) -> Tensor:
-    """Apply "silu", "gelu", "gelu_tanh" or "relu2"."""
+
+def act(x: Tensor, activation: Activation) -> Tensor:
+    """Apply "silu", "gelu", "gelu_tanh" or "relu2".
+
+    The result has the shape and dtype of `x`.
+
+    >>> x = torch.randn(4, 256)
+    >>> quantops.act(x, "gelu").shape
+    torch.Size([4, 256])
+    """
     return torch.ops.quantops.act(x, activation)
 
 
 def act_quantize(
     x: Tensor,
-    activation: str,
-    format: str,
+    activation: Activation,
+    format: Format,
     group_size: int | None = None,
-    layout: str = "row",
-    scale_rule: str | None = None,
+    layout: Layout = "row",
+    scale_rule: ScaleRule | None = None,
     global_scale: Tensor | None = None,
     static_scale: Tensor | None = None,
     hadamard: int = 0,
     row_counts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`quantize_groups(act(...), ...)` in one pass, with the same bytes."""
+    """`quantize_groups(act(...), ...)` in one pass, with the same bytes.
+
+    `activation` is that of `act`. The other arguments, and `(q, scale)`, are those of `quantize_groups`.
+
+    >>> x = torch.randn(4, 256)
+    >>> q, scale = quantops.act_quantize(x, "gelu", "fp8")
+    >>> list(q.shape), list(scale.shape)
+    ([4, 256], [4, 2])
+    """
     return torch.ops.quantops.act_quantize(
         x,
         activation,
@@ -38,7 +55,7 @@ def act_quantize(
 
 def act_and_mul(
     x: Tensor,
-    activation: str,
+    activation: GatedActivation,
     limit: float | None = None,
     expert_ids: Tensor | None = None,
     expert_step: int = 1,
@@ -47,19 +64,27 @@ def act_and_mul(
 ) -> Tensor:
     """Return `f(gate) * up` for "silu", "gelu", "gelu_tanh" or "swiglu_oai".
 
-    `limit` clamps the gate from above and `up` on both sides. Rows whose expert id is -1, or that lie past
-    their expert's entry in `row_counts`, are not read and give zeros. With `up`, `x` holds the gates alone.
+    Args:
+        x: `[..., 2 * K]`, gates first, or alternating with `up` for "swiglu_oai". The result is `[..., K]`.
+        limit: clamps the gate from above, and `up` on both sides.
+        expert_ids: one for each `expert_step` rows. Rows whose id is -1 are not read, and give zeros.
+        row_counts: for `x` of `[experts, rows, ...]`, how many of each expert's rows to read.
+        up: `[..., K]`, where `x` holds the gates alone.
+
+    >>> x = torch.randn(4, 256)
+    >>> quantops.act_and_mul(x, "silu").shape
+    torch.Size([4, 128])
     """
     return torch.ops.quantops.act_and_mul(x, activation, limit, expert_ids, expert_step, row_counts, up=up)
 
 
 def act_and_mul_quantize(
     x: Tensor,
-    activation: str,
-    format: str,
+    activation: GatedActivation,
+    format: Format,
     group_size: int | None = None,
-    layout: str = "row",
-    scale_rule: str | None = None,
+    layout: Layout = "row",
+    scale_rule: ScaleRule | None = None,
     global_scale: Tensor | None = None,
     limit: float | None = None,
     expert_ids: Tensor | None = None,
@@ -69,7 +94,15 @@ def act_and_mul_quantize(
     hadamard: int = 0,
     up: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`quantize_groups(act_and_mul(...), ...)` in one pass, with the same bytes."""
+    """`quantize_groups(act_and_mul(...), ...)` in one pass, with the same bytes.
+
+    Each argument is that of one of the two, and `(q, scale)` are the results of `quantize_groups`.
+
+    >>> x = torch.randn(4, 256)
+    >>> q, scale = quantops.act_and_mul_quantize(x, "silu", "fp8")
+    >>> list(q.shape), list(scale.shape)
+    ([4, 128], [4, 1])
+    """
     return torch.ops.quantops.act_and_mul_quantize(
         x,
         activation,

@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 from quantops._checks import check_dtype
+from quantops._names import Format, Layout, ScaleRule
 
 
 def quantize_groups(
     x: Tensor,
-    format: str,
+    format: Format,
     group_size: int | None = None,
-    layout: str = "row",
-    scale_rule: str | None = None,
+    layout: Layout = "row",
+    scale_rule: ScaleRule | None = None,
     global_scale: Tensor | None = None,
     static_scale: Tensor | None = None,
     hadamard: int = 0,
@@ -19,10 +20,24 @@ def quantize_groups(
 ) -> tuple[Tensor, Tensor]:
     """Quantize groups along the last dimension, and return `(q, scale)`.
 
-    `format` is "fp8", "int8", "mxfp8", "mxfp4" or "nvfp4". For the first two, `group_size` is 128 unless
-    given, and -1 means the whole row. `layout` is "row", "column", "column_tma", "packed_tma", "swizzled"
-    or "swizzled_batched". With `static_scale`, "fp8" and "int8" use that one scale in place of measured ones.
-    For `x` of `[experts, rows, K]`, `row_counts` says how many of each expert's rows to read.
+    Args:
+        x: `[..., K]`, in bfloat16, float16 or float32.
+        format: "fp8", "int8", "mxfp8", "mxfp4" or "nvfp4".
+        group_size: for "fp8" and "int8", 128 unless given, and -1 for the whole row.
+        layout: how the scales lie in memory, to suit the kernel that reads them.
+        scale_rule: how a scale follows from its group. "search" is the most accurate for FP4.
+        global_scale: NVFP4's float32 factor, for the tensor, each expert or each row.
+        static_scale: one scale for "fp8" or "int8", in place of measured ones.
+        hadamard: first applies `hadamard_transform` of this size.
+        row_counts: for `x` of `[experts, rows, K]`, how many of each expert's rows to read.
+
+    Returns:
+        `q` of `[..., K]`, or `[..., K / 2]` for FP4, and in the "row" layout `scale` of `[..., groups]`.
+
+    >>> x = torch.randn(4, 256)
+    >>> q, scale = quantops.quantize_groups(x, "mxfp4")
+    >>> list(q.shape), list(scale.shape)
+    ([4, 128], [4, 8])
     """
     return torch.ops.quantops.quantize_groups(
         x,
@@ -40,15 +55,24 @@ def quantize_groups(
 def gather_quantize(
     x: Tensor,
     row_indices: Tensor,
-    format: str,
+    format: Format,
     group_size: int | None = None,
-    layout: str = "row",
-    scale_rule: str | None = None,
+    layout: Layout = "row",
+    scale_rule: ScaleRule | None = None,
     global_scale: Tensor | None = None,
     static_scale: Tensor | None = None,
     hadamard: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """`quantize_groups(x[row_indices], ...)` in one pass. An index outside `x` gives a row of zero bytes."""
+    """`quantize_groups(x[row_indices], ...)` in one pass. An index outside `x` gives a row of zero bytes.
+
+    `x` is `[tokens, K]`, and `row_indices` is int32 or int64.
+    The other arguments, and `(q, scale)`, are those of `quantize_groups`.
+
+    >>> x = torch.randn(4, 256)
+    >>> q, scale = quantops.gather_quantize(x, torch.tensor([3, 0, 3]), "fp8")
+    >>> list(q.shape), list(scale.shape)
+    ([3, 256], [3, 2])
+    """
     return torch.ops.quantops.gather_quantize(
         x,
         row_indices,
@@ -65,31 +89,51 @@ def gather_quantize(
 def dequantize_groups(
     q: Tensor,
     scale: Tensor,
-    format: str,
+    format: Format,
     group_size: int | None = None,
-    layout: str | None = None,
+    layout: Layout | None = None,
     global_scale: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     """Decode the result of any group quantizer: each code times its group's scale.
 
+    The arguments are those that the quantizer was given, and the result has the shape of its input.
     `layout` is "row" unless given. Leaving it out warns if the scale is flat and would fit "swizzled" too.
+
+    >>> q, scale = quantops.quantize_groups(torch.randn(4, 256), "mxfp4")
+    >>> quantops.dequantize_groups(q, scale, "mxfp4").shape
+    torch.Size([4, 256])
     """
     check_dtype("dequantize_groups", "out_dtype", out_dtype)
     return torch.ops.quantops.dequantize_groups(q, scale, format, group_size, layout, global_scale, out_dtype)
 
 
 def convert_layout(
-    q: Tensor, scale: Tensor, format: str, source: str, target: str, group_size: int | None = None
+    q: Tensor, scale: Tensor, format: Format, source: Layout, target: Layout, group_size: int | None = None
 ) -> Tensor:
-    """Return the scale that quantizing to the layout `target` would have given. Only `q`'s shape is read."""
+    """Return the scale that quantizing to the layout `target` would have given. Only `q`'s shape is read.
+
+    `source` is the layout that `scale` has.
+
+    >>> q, scale = quantops.quantize_groups(torch.randn(4, 256), "mxfp4")
+    >>> quantops.convert_layout(q, scale, "mxfp4", "row", "swizzled").shape
+    torch.Size([1024])
+    """
     return torch.ops.quantops.convert_layout(q, scale, format, source, target, group_size)
 
 
 def quantize_tiles(
-    x: Tensor, tile_rows: int = 128, tile_cols: int = 128, scale_rule: str = "exact"
+    x: Tensor, tile_rows: int = 128, tile_cols: int = 128, scale_rule: ScaleRule = "exact"
 ) -> tuple[Tensor, Tensor]:
-    """Return E4M3 codes, and a float32 scale for each tile of the last two dimensions."""
+    """Return E4M3 codes, and a float32 scale for each tile of the last two dimensions.
+
+    For `x` of `[..., M, K]`, `scale` is `[..., ceil(M / tile_rows), ceil(K / tile_cols)]`.
+    `scale_rule` is "exact" or "ceil".
+
+    >>> q, scale = quantops.quantize_tiles(torch.randn(200, 384))
+    >>> list(q.shape), list(scale.shape)
+    ([200, 384], [2, 3])
+    """
     return torch.ops.quantops.quantize_tiles(x, tile_rows, tile_cols, scale_rule)
 
 
@@ -100,11 +144,23 @@ def dequantize_tiles(
     tile_cols: int = 128,
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    """Decode the result of `quantize_tiles`."""
+    """Decode the result of `quantize_tiles`.
+
+    The result has the shape of `q`.
+
+    >>> quantops.dequantize_tiles(*quantops.quantize_tiles(torch.randn(200, 384))).shape
+    torch.Size([200, 384])
+    """
     check_dtype("dequantize_tiles", "out_dtype", out_dtype)
     return torch.ops.quantops.dequantize_tiles(q, scale, tile_rows, tile_cols, out_dtype)
 
 
 def hadamard_transform(x: Tensor, size: int) -> Tensor:
-    """Rotate each block of `size` columns, which is 16, 32, 64 or 128. Doing it twice undoes it."""
+    """Rotate each block of `size` columns, which is 16, 32, 64 or 128. Doing it twice undoes it.
+
+    The result has the shape and dtype of `x`, whose width `size` must divide.
+
+    >>> quantops.hadamard_transform(torch.ones(16), 16)[:3]
+    tensor([4., 0., 0.])
+    """
     return torch.ops.quantops.hadamard_transform(x, size)

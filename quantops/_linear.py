@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from quantops._names import Format
+
 
 def linear(
     x: Tensor,
     q: Tensor,
     scale: Tensor,
-    format: str,
+    format: Format,
     group_size: int | None = None,
     global_scale: Tensor | None = None,
     bias: Tensor | None = None,
@@ -16,6 +18,14 @@ def linear(
 ) -> Tensor:
     """Return `x @ W.T + bias`, for the `[N, K]` matrix `W` that `q` and its row-layout `scale` decode to.
 
-    With `tile_rows`, the "fp8" scales are those of tiles of `tile_rows` by `group_size`.
+    Args:
+        x: `[..., K]`. The result is `[..., N]`, in the same dtype.
+        format, group_size, global_scale: as `quantize_groups` was given them.
+        bias: `[N]`, in the dtype of `x` or in float32.
+        tile_rows: if above 1, the "fp8" scales are those of tiles of `tile_rows` by `group_size`.
+
+    >>> q, scale = quantops.quantize_groups(torch.randn(10, 256), "mxfp4")
+    >>> quantops.linear(torch.randn(4, 256), q, scale, "mxfp4").shape
+    torch.Size([4, 10])
     """
     return torch.ops.quantops.linear(x, q, scale, format, group_size, global_scale, bias, tile_rows)

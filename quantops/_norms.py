@@ -1,11 +1,9 @@
-"""RMS and layer norms, alone or fused with any format of `quantize_groups`.
-
-Each returns `(n * (weight + weight_offset) + bias) * (1 + mod_scale) + mod_shift` for the normalized `n`,
-computed in float32 and rounded once. An operand that is None drops out.
-"""
+"""RMS and layer norms, alone or fused with any format of `quantize_groups`."""
 
 import torch
 from torch import Tensor
+
+from quantops._names import Format, Layout, ScaleRule
 
 
 def rms_norm(
@@ -17,7 +15,20 @@ def rms_norm(
     mod_scale: Tensor | None = None,
     mod_shift: Tensor | None = None,
 ) -> Tensor:
-    """Divide each row by `sqrt(mean(x^2) + eps)`, then apply the other operands."""
+    """Divide each row by `sqrt(mean(x^2) + eps)`, then apply the other operands.
+
+    The result is `(n * (weight + weight_offset) + bias) * (1 + mod_scale) + mod_shift` for the normalized
+    `n`. It has the shape and dtype of `x`. An operand that is None drops out.
+
+    Args:
+        x: `[..., K]`.
+        weight, bias: `[K]`.
+        mod_scale, mod_shift: broadcast to `x`, as a `[batch, 1, K]` modulation does.
+
+    >>> x = torch.randn(4, 256)
+    >>> quantops.rms_norm(x, torch.ones(256), 1e-6).shape
+    torch.Size([4, 256])
+    """
     return torch.ops.quantops.rms_norm(
         x, weight, eps, bias=bias, weight_offset=weight_offset, mod_scale=mod_scale, mod_shift=mod_shift
     )
@@ -27,10 +38,10 @@ def rms_norm_quantize(
     x: Tensor,
     weight: Tensor | None,
     eps: float,
-    format: str,
+    format: Format,
     group_size: int | None = None,
-    layout: str = "row",
-    scale_rule: str | None = None,
+    layout: Layout = "row",
+    scale_rule: ScaleRule | None = None,
     global_scale: Tensor | None = None,
     bias: Tensor | None = None,
     weight_offset: float = 0.0,
@@ -39,7 +50,15 @@ def rms_norm_quantize(
     static_scale: Tensor | None = None,
     hadamard: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """`quantize_groups(rms_norm(...), ...)` in one pass, with the same bytes."""
+    """`quantize_groups(rms_norm(...), ...)` in one pass, with the same bytes.
+
+    Each argument is that of one of the two, and `(q, scale)` are the results of `quantize_groups`.
+
+    >>> x = torch.randn(4, 256)
+    >>> q, scale = quantops.rms_norm_quantize(x, None, 1e-6, "fp8")
+    >>> list(q.shape), list(scale.shape)
+    ([4, 256], [4, 2])
+    """
     return torch.ops.quantops.rms_norm_quantize(
         x,
         weight,
@@ -69,7 +88,15 @@ def add_rms_norm(
     mod_shift: Tensor | None = None,
     gate: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return `(rms_norm(sum, ...), sum)` for `sum = x + residual`, or `residual + x * gate`."""
+    """Return `(rms_norm(sum, ...), sum)` for `sum = x + residual`, or `residual + x * gate`.
+
+    `residual` and both results have the shape of `x`, to which `gate` broadcasts.
+
+    >>> x = torch.randn(4, 256)
+    >>> output, total = quantops.add_rms_norm(x, x, None, 1e-6)
+    >>> list(output.shape), list(total.shape)
+    ([4, 256], [4, 256])
+    """
     return torch.ops.quantops.add_rms_norm(
         x,
         residual,
@@ -88,10 +115,10 @@ def add_rms_norm_quantize(
     residual: Tensor,
     weight: Tensor | None,
     eps: float,
-    format: str,
+    format: Format,
     group_size: int | None = None,
-    layout: str = "row",
-    scale_rule: str | None = None,
+    layout: Layout = "row",
+    scale_rule: ScaleRule | None = None,
     global_scale: Tensor | None = None,
     bias: Tensor | None = None,
     weight_offset: float = 0.0,
@@ -101,7 +128,15 @@ def add_rms_norm_quantize(
     static_scale: Tensor | None = None,
     hadamard: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`add_rms_norm` with its output quantized in the same pass. Returns `(q, scale, sum)`."""
+    """`add_rms_norm` with its output quantized in the same pass. Returns `(q, scale, sum)`.
+
+    The arguments that it adds, and `(q, scale)`, are those of `quantize_groups`.
+
+    >>> x = torch.randn(4, 256)
+    >>> q, scale, total = quantops.add_rms_norm_quantize(x, x, None, 1e-6, "fp8")
+    >>> list(q.shape), list(scale.shape), list(total.shape)
+    ([4, 256], [4, 2], [4, 256])
+    """
     return torch.ops.quantops.add_rms_norm_quantize(
         x,
         residual,
@@ -131,7 +166,14 @@ def layer_norm(
     mod_scale: Tensor | None = None,
     mod_shift: Tensor | None = None,
 ) -> Tensor:
-    """Centre each row and divide it by `sqrt(variance + eps)`, then apply the other operands."""
+    """Centre each row and divide it by `sqrt(variance + eps)`, then apply the other operands.
+
+    The arguments and the result are those of `rms_norm`.
+
+    >>> x = torch.randn(4, 256)
+    >>> quantops.layer_norm(x, None, 1e-6, mod_shift=x[:1]).shape
+    torch.Size([4, 256])
+    """
     return torch.ops.quantops.layer_norm(
         x, weight, eps, bias=bias, weight_offset=weight_offset, mod_scale=mod_scale, mod_shift=mod_shift
     )
@@ -141,10 +183,10 @@ def layer_norm_quantize(
     x: Tensor,
     weight: Tensor | None,
     eps: float,
-    format: str,
+    format: Format,
     group_size: int | None = None,
-    layout: str = "row",
-    scale_rule: str | None = None,
+    layout: Layout = "row",
+    scale_rule: ScaleRule | None = None,
     global_scale: Tensor | None = None,
     bias: Tensor | None = None,
     weight_offset: float = 0.0,
@@ -153,7 +195,15 @@ def layer_norm_quantize(
     static_scale: Tensor | None = None,
     hadamard: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """`quantize_groups(layer_norm(...), ...)` in one pass, with the same bytes."""
+    """`quantize_groups(layer_norm(...), ...)` in one pass, with the same bytes.
+
+    Each argument is that of one of the two, and `(q, scale)` are the results of `quantize_groups`.
+
+    >>> x = torch.randn(4, 256)
+    >>> q, scale = quantops.layer_norm_quantize(x, None, 1e-6, "fp8")
+    >>> list(q.shape), list(scale.shape)
+    ([4, 256], [4, 2])
+    """
     return torch.ops.quantops.layer_norm_quantize(
         x,
         weight,
@@ -183,7 +233,15 @@ def add_layer_norm(
     mod_shift: Tensor | None = None,
     gate: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return `(layer_norm(sum, ...), sum)` for `sum = x + residual`, or `residual + x * gate`."""
+    """Return `(layer_norm(sum, ...), sum)` for `sum = x + residual`, or `residual + x * gate`.
+
+    `residual` and both results have the shape of `x`, to which `gate` broadcasts.
+
+    >>> x = torch.randn(4, 256)
+    >>> output, total = quantops.add_layer_norm(x, x, None, 1e-6)
+    >>> list(output.shape), list(total.shape)
+    ([4, 256], [4, 256])
+    """
     return torch.ops.quantops.add_layer_norm(
         x,
         residual,
@@ -202,10 +260,10 @@ def add_layer_norm_quantize(
     residual: Tensor,
     weight: Tensor | None,
     eps: float,
-    format: str,
+    format: Format,
     group_size: int | None = None,
-    layout: str = "row",
-    scale_rule: str | None = None,
+    layout: Layout = "row",
+    scale_rule: ScaleRule | None = None,
     global_scale: Tensor | None = None,
     bias: Tensor | None = None,
     weight_offset: float = 0.0,
@@ -215,7 +273,15 @@ def add_layer_norm_quantize(
     static_scale: Tensor | None = None,
     hadamard: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`add_layer_norm` with its output quantized in the same pass. Returns `(q, scale, sum)`."""
+    """`add_layer_norm` with its output quantized in the same pass. Returns `(q, scale, sum)`.
+
+    The arguments that it adds, and `(q, scale)`, are those of `quantize_groups`.
+
+    >>> x = torch.randn(4, 256)
+    >>> q, scale, total = quantops.add_layer_norm_quantize(x, x, None, 1e-6, "fp8")
+    >>> list(q.shape), list(scale.shape), list(total.shape)
+    ([4, 256], [4, 2], [4, 256])
+    """
     return torch.ops.quantops.add_layer_norm_quantize(
         x,
         residual,

@@ -17,6 +17,7 @@ from quantops._formats import (
     quantize_groups,
     quantize_tiles,
 )
+from quantops._names import Format, Layout, ScaleRule
 from quantops._tensorrt_llm import calculate_nvfp4_global_scale
 
 _FORMATS = _info.formats()
@@ -44,10 +45,10 @@ class Quantized:
 
     q: Tensor
     scale: Tensor
-    format: str
+    format: Format
     group_size: int
     tile_rows: int = 1
-    layout: str = "row"
+    layout: Layout = "row"
     global_scale: Tensor | None = None
     dtype: torch.dtype = torch.bfloat16
 
@@ -60,10 +61,10 @@ class Quantized:
     def from_float(
         cls,
         x: Tensor,
-        format: str,
+        format: Format,
         group_size: int | None = None,
-        layout: str = "row",
-        scale_rule: str | None = None,
+        layout: Layout = "row",
+        scale_rule: ScaleRule | None = None,
         global_scale: Tensor | None = None,
         tile_rows: int = 1,
     ) -> "Quantized":
@@ -87,9 +88,9 @@ class Quantized:
     def empty(
         cls,
         shape: tuple[int, ...],
-        format: str,
+        format: Format,
         group_size: int | None = None,
-        layout: str = "row",
+        layout: Layout = "row",
         tile_rows: int = 1,
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str | None = None,
@@ -131,7 +132,7 @@ class Quantized:
         is_padded = self.layout in ("column_tma", "packed_tma")
         return moved.to_layout(self.layout) if is_padded and moved.scale is not self.scale else moved
 
-    def to_layout(self, layout: str) -> "Quantized":
+    def to_layout(self, layout: Layout) -> "Quantized":
         """The same values, with the scale in another layout."""
         if self.tile_rows != 1:
             if layout != "row":

@@ -17,7 +17,20 @@ def per_token_group_quant_8bit(
     fp8_max: float,
     scale_ue8m0: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Quantize groups of the last dimension into `output_q` and `output_s`, and return those two."""
+    """Quantize groups of the last dimension into `output_q` and `output_s`, and return those two.
+
+    Args:
+        input: `[..., K]`.
+        output_q: `[..., K]`, in FP8 or int8.
+        output_s: `[..., groups]`, whose dtype and strides choose the layout.
+        eps: the least amax of a group.
+        fp8_min, fp8_max: the range of the codes.
+        scale_ue8m0: rounds scales up to powers of two.
+
+    >>> q, scale = torch.empty(1, 128, dtype=torch.int8), torch.empty(1, 1)
+    >>> quantops.per_token_group_quant_8bit(torch.full((1, 128), 254.0), q, scale, 128, 1e-10, -127, 127)[1]
+    tensor([[2.]])
+    """
     torch.ops.quantops.per_token_group_quant_8bit(
         input, output_q, output_s, group_size, eps, fp8_min, fp8_max, scale_ue8m0
     )
@@ -51,7 +64,18 @@ def silu_and_mul(
     num_tokens_post_padded: Tensor | None = None,
     num_valid_tokens: int = 0,
 ) -> Tensor:
-    """Return SiLU of the first half of each row times the second. Expert id -1 skips rows."""
+    """Return SiLU of the first half of each row times the second. Expert id -1 skips rows.
+
+    Args:
+        input: `[..., 2 * K]`. The result is `[..., K]`.
+        out: a buffer for the result, whose skipped rows are left as they are.
+        expert_ids: one for each `expert_step` rows.
+        sorted_token_ids, num_tokens_post_padded, num_valid_tokens: which rows of a sorted buffer hold tokens.
+
+    >>> x = torch.randn(4, 256)
+    >>> quantops.silu_and_mul(x).shape
+    torch.Size([4, 128])
+    """
     if out is None:
         return torch.ops.quantops.silu_and_mul(
             input,
@@ -83,7 +107,14 @@ def gelu_and_mul(
     num_tokens_post_padded: Tensor | None = None,
     num_valid_tokens: int = 0,
 ) -> Tensor:
-    """Return GELU of the first half of each row times the second. Expert id -1 skips rows."""
+    """Return GELU of the first half of each row times the second. Expert id -1 skips rows.
+
+    The arguments and the result are those of `silu_and_mul`.
+
+    >>> x = torch.randn(4, 256)
+    >>> quantops.gelu_and_mul(x).shape
+    torch.Size([4, 128])
+    """
     if out is None:
         return torch.ops.quantops.gelu_and_mul(
             input,
@@ -115,7 +146,14 @@ def gelu_tanh_and_mul(
     num_tokens_post_padded: Tensor | None = None,
     num_valid_tokens: int = 0,
 ) -> Tensor:
-    """Return tanh-form GELU of the first half of each row times the second. Expert id -1 skips rows."""
+    """Return tanh-form GELU of the first half of each row times the second. Expert id -1 skips rows.
+
+    The arguments and the result are those of `silu_and_mul`.
+
+    >>> x = torch.randn(4, 256)
+    >>> quantops.gelu_tanh_and_mul(x).shape
+    torch.Size([4, 128])
+    """
     if out is None:
         return torch.ops.quantops.gelu_tanh_and_mul(
             input,
@@ -139,7 +177,13 @@ def gelu_tanh_and_mul(
 
 
 def relu2(input: Tensor, out: Tensor | None = None, fast_math: bool = True) -> Tensor:
-    """Return `max(input, 0)` squared. The result is exact whatever `fast_math` says."""
+    """Return `max(input, 0)` squared. The result is exact whatever `fast_math` says.
+
+    `out` is a buffer for the result, which has the shape of `input`.
+
+    >>> quantops.relu2(torch.tensor([-2.0, 3.0]))
+    tensor([0., 9.])
+    """
     if out is None:
         return torch.ops.quantops.relu2(input)
     torch.ops.quantops.relu2(input, output=_view_as_result("relu2", out, list(input.shape)))
@@ -184,7 +228,13 @@ def run_unary_activation(
 
 
 def residual_gate_add(residual: Tensor, update: Tensor, gate: Tensor) -> Tensor:
-    """Return `(residual + update * gate).to(residual.dtype)`, with the bits that eager torch gives."""
+    """Return `(residual + update * gate).to(residual.dtype)`, with the bits that eager torch gives.
+
+    `update` has the shape of `residual`, and `gate` broadcasts to it.
+
+    >>> quantops.residual_gate_add(torch.ones(2), torch.ones(2), torch.tensor([2.0, 3.0]))
+    tensor([3., 4.])
+    """
     return torch.ops.quantops.residual_gate_add(residual, update, gate)
 
 

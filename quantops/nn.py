@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quantops._linear import linear
+from quantops._names import Format, ScaleRule
 from quantops._quantized import Quantized
 
 __all__ = ["Linear", "quantize_linears"]
@@ -104,9 +105,9 @@ def _replaceable(model: torch.nn.Module, skip: list[str]) -> list[str]:
 
 def quantize_linears(
     model: torch.nn.Module,
-    format: str,
+    format: Format,
     group_size: int | None = None,
-    scale_rule: str | None = None,
+    scale_rule: ScaleRule | None = None,
     tile_rows: int = 1,
     skip: Iterable[str] = (),
 ) -> list[str]:

@@ -1,5 +1,6 @@
 """The docs' Python snippets run, their links lead somewhere, and the reference has every schema."""
 
+import doctest
 import re
 import textwrap
 from pathlib import Path
@@ -7,7 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+import quantops
 from quantops._registry import overloads
+from tests.oracle.groups import FORMATS
+from tests.support.formats import ACTIVATIONS, GATED_ACTIVATIONS, LAYOUTS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -50,7 +54,9 @@ def test_snippets_run(page, tmp_path, monkeypatch):
         exec(compile(snippet, page, "exec"), namespace)  # noqa: S102 (the repository's own pages)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=page_name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "benchmarks" / "TABLES.md"], ids=page_name
+)
 def test_relative_links_resolve(page):
     links = re.findall(r"\]\(([^):\s]+)\)", prose(page))
     assert [link for link in links if not resolves(page, link)] == []
@@ -90,3 +96,20 @@ def test_reference_has_every_schema():
         name, arguments = re.match(r"quantops::(\w+)(.*) ->", str(schema)).groups()
         registered[name] = (arguments, [result.name for result in schema.returns])
     assert documented == registered
+
+
+@pytest.mark.parametrize(
+    "name", sorted({op.overloadpacket.__name__ for op in overloads()} - {"diffusion_residual_gate_add"})
+)
+def test_docstring_has_an_example_that_runs(name):
+    (example,) = doctest.DocTestFinder().find(
+        getattr(quantops, name), globs={"torch": torch, "quantops": quantops}
+    )
+    outcome = doctest.DocTestRunner().run(example)
+    assert outcome.attempted > 0 and outcome.failed == 0
+
+
+def test_editors_are_offered_every_name():
+    offered = set(re.findall(r'"(\w+)"', (ROOT / "quantops" / "_names.py").read_text()))
+    rules = (rule for format in FORMATS.values() for rule in format.rules)
+    assert offered == {*FORMATS, *rules, *LAYOUTS, *ACTIVATIONS, *GATED_ACTIVATIONS}

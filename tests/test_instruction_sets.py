@@ -16,13 +16,16 @@ NARROWER = BUILDS[: BUILDS.index(_info.cpu_instruction_set())]
 
 
 def checked_results():
+    """Without those of `linear`, whose order of sums follows the width of a vector."""
     # The second width leaves a part of a vector, in a row's second block.
-    return [
-        sample.call("cpu", dtype, 9, width).check()
+    calls = [
+        sample.call("cpu", dtype, 9, width)
         for sample in SAMPLES
         for dtype in data.FLOAT_DTYPES
         for width in ((288,) if sample.operator == "fp4_quantize" else (288, 2094))
     ]
+    results = [(call.operator, call.check()) for call in calls]
+    return [result for operator, result in results if operator != "linear"]
 
 
 def save_results():

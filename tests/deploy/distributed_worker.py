@@ -161,7 +161,7 @@ def check_gradients(mesh, sample, dim=0):
     sharded = shard_along(call, mesh, dim % call.args[0].ndim)
     found = []
     for each in (sharded, call):
-        inputs = [tensor.requires_grad_() for tensor in each.inputs.values() if tensor.is_floating_point()]
+        inputs = [tensor.requires_grad_() for tensor in each.float_inputs.values()]
         found.append(torch.autograd.grad(sum((result * result).sum() for result in run(each)), inputs))
     torch.testing.assert_close(
         [gradient.full_tensor() for gradient in found[0]], found[1], rtol=1e-4, atol=1e-4

@@ -1,9 +1,7 @@
 """The benchmark's cases, checks and reports, at sizes that take milliseconds."""
 
-import csv
-import io
 import json
-import shutil
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,11 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import calls, checks, counters, formulas, models, targets, views, workloads
+from benchmarks import calls, checks, formulas, models, views, workloads
 from benchmarks.blocks import BLOCKS
 from benchmarks.cases import Case, all_cases
 from benchmarks.peers import inductor
-from benchmarks.report import CHART, write_report
+from benchmarks.report import CHART, PAGES, write_report
 from benchmarks.results import FLOOR, FP8_PRODUCTS, OURS, Record, Results
 from benchmarks.summary import MAX_CHARACTERS, summarize
 from tests.support.asserts import relative_error
@@ -126,23 +124,12 @@ def test_twin_for_torch_compile_has_the_examples_recipe(workload):
 def made_up_results(ours, floor, peer):
     results = Results("a made-up device", [])
     for case in all_cases():
-        record = Record(
-            case.suite, case.name, case.rows, case.workload.width, case.floor_target, case.peer_target
-        )
+        record = Record(case.suite, case.name, case.rows, case.workload.width)
         record.us = {OURS: ours, FLOOR: floor} | ({"torch.compile": peer} if peer else {})
         record.us |= {FP8_PRODUCTS: 30} if case.suite == "models" else {}
         if case.suite != "host":
             results.add(record)
     return results
-
-
-@pytest.mark.parametrize(
-    ("ours", "floor", "peer", "outcomes"),
-    [(100, 96, 400, {True}), (100, 80, 50, {False}), (100, 96, None, {True, None})],
-)
-def test_first_target_is_met_missed_or_not_measured(ours, floor, peer, outcomes):
-    judged = targets.TARGETS[0].judge(made_up_results(ours, floor, peer))
-    assert {finding.met for _, finding in judged} == outcomes
 
 
 def test_summary_stays_short():
@@ -158,29 +145,19 @@ def test_merging_replaces_our_time_and_keeps_the_peers(tmp_path):
         merged.merge(Results("another device", []))
 
 
-def test_counters_are_read_from_ncus_raw_page():
-    header = ["thread Domain:Push/Pop_Range:PL_Type", "Kernel Name", *counters.METRICS.values()]
-    numbers = ["105,792", "83.1", "64", "70.38", "61.5", "73,990,144", "35", "36.2"]
-    launch = ['7  "<default domain>:NVFP4, width 512 [16384x512]:none:none" ', "void chunk_kernel<16>(T3)"]
-    page = io.StringIO("==PROF== Connected\n")
-    page.seek(0, io.SEEK_END)
-    rows = [header, ["unit"] * len(header), launch + numbers, ["", "fill(int)", *numbers]]
-    csv.writer(page, quoting=csv.QUOTE_ALL).writerows(rows)
-    (parsed,) = counters.parse(page.getvalue())
-    assert (parsed["case"], parsed["kernel"]) == ("NVFP4, width 512 [16384x512]", "chunk_kernel")
-    assert (parsed["ns"], parsed["issue_percent"], parsed["waves"]) == (105792, 70.38, 36.2)
-
-
 def test_report_fills_every_marked_section(tmp_path):
-    (tmp_path / "docs").mkdir()
-    page = Path(shutil.copy(REPOSITORY / "docs" / "performance.md", tmp_path / "docs"))
+    for page in PAGES[1:]:
+        (tmp_path / page).parent.mkdir()
+        emptied = re.sub(r"(?s)(<!-- [\w-]+ -->\n).*?(<!-- /)", r"\1\2", (REPOSITORY / page).read_text())
+        (tmp_path / page).write_text(emptied)
     (tmp_path / "README.md").write_text("before\n<!-- headline -->\nstale\n<!-- /headline -->\nafter\n")
     for name in ("h100.json", "cpu.json"):
         made_up_results(100, 80, 50).save(tmp_path / name)
     write_report(tmp_path, tmp_path)
-    assert "NVFP4 (torch.compile, 2.00x)" in page.read_text()
-    assert "| DiT block | 4608 | 70.0 | 20.0 | - |" in page.read_text()
-    assert "-->\n<!-- /" not in page.read_text()
+    text = "".join((tmp_path / page).read_text() for page in PAGES[1:])
+    assert "NVFP4 (torch.compile, 2.00x)" in text
+    assert "| DiT block | 4608 | 70.0 | 20.0 | - |" in text
+    assert "-->\n<!-- /" not in text
     assert (tmp_path / "docs" / CHART).exists()
     readme = (tmp_path / "README.md").read_text()
     assert "| NVFP4 | 7168 | 100 | 0.80 | 0.50 (torch.compile) |" in readme

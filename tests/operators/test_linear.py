@@ -61,7 +61,18 @@ def test_few_tokens_on_tensor_cores(device, stored, dtype, tokens):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("stored", ["nvfp4", "mxfp4", "fp8 tiles"])
 @pytest.mark.parametrize(
-    ("tokens", "rows"), [(8, 4500), (16, 17000), (25, 4500), (25, 17000), (32, 34000), (100, 17000)]
+    ("tokens", "rows"),
+    [
+        (8, 4500),
+        (16, 17000),
+        (9, 34000),
+        (16, 4500),
+        (128, 4500),
+        (25, 4500),
+        (25, 17000),
+        (32, 34000),
+        (100, 17000),
+    ],
 )
 def test_blocks_for_many_rows(device, stored, tokens, rows):
     check_bound(product(stored, tokens, rows + 2, 192, torch.bfloat16, device, torch.float32))

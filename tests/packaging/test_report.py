@@ -56,7 +56,7 @@ def test_the_gpu_is_the_one_torch_sees():
 
 
 def test_the_report_names_the_build_and_passes(capsys):
-    assert __main__.main() == 0
+    assert __main__.main([]) == 0
     report = capsys.readouterr().out
     for fact in (quantops.library_path(), torch.__version__, _info.cpu_instruction_set(), "passed: fp8"):
         assert fact in report
@@ -65,7 +65,7 @@ def test_the_report_names_the_build_and_passes(capsys):
 
 def test_a_wrong_result_fails_the_report(capsys, monkeypatch):
     monkeypatch.setattr(_self_check, "_round_trip", lambda x, format: -x)
-    assert __main__.main() == 1
+    assert __main__.main([]) == 1
     assert "FAILED: fp8 gave wrong values" in capsys.readouterr().out
 
 
@@ -86,10 +86,17 @@ def test_another_kernels_fault_is_not_blamed_on_the_build():
 
 def report_early_launch():
     with contextlib.redirect_stdout(io.StringIO()) as report:
-        __main__.main()
+        __main__.main([])
     assert f"early launch is {os.environ['EXPECTED']}" in report.getvalue()
 
 
 @pytest.mark.parametrize(("setting", "expected"), [("0", "off"), ("1", "on")])
 def test_the_report_says_whether_early_launch_is_on(setting, expected):
     run_in_new_process(report_early_launch, QUANTOPS_EARLY_LAUNCH=setting, EXPECTED=expected)
+
+
+def test_help_describes_the_command_and_checks_nothing(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        __main__.main(["--help"])
+    printed = capsys.readouterr().out
+    assert "usage: python -m quantops" in printed and "Self-check" not in printed

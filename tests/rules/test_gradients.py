@@ -88,13 +88,8 @@ def formula(call, inputs):
     return (FUNCTIONS[activation](x),)
 
 
-def float_inputs(call):
-    weights = ("q", "scale", "global_scale") if call.operator == "linear" else ()
-    return {name: t for name, t in call.inputs.items() if t.is_floating_point() and name not in weights}
-
-
 def leaves(call, dtype=None, only=None):
-    inputs = float_inputs(call).items()
+    inputs = call.float_inputs.items()
     return {
         name: t.to(dtype or t.dtype, copy=True).requires_grad_(only in (None, name)) for name, t in inputs
     }
@@ -122,7 +117,7 @@ def check_gradients(call, only=None):
 def test_gradients_of_all_inputs_and_of_each_alone(device, sample):
     for dtype in data.FLOAT_DTYPES:
         call = sample.call(device, dtype)
-        for only in (None, *float_inputs(call)):
+        for only in (None, *call.float_inputs):
             check_gradients(call, only)
 
 
@@ -246,7 +241,7 @@ def test_norm_gradients_at_extreme_inputs(device, sample):
 @each_differentiable
 def test_vectorized_jacobian_is_the_looped_one(device, sample):
     call = sample.call(device, torch.float32, rows=3, width=4)
-    inputs = float_inputs(call)
+    inputs = call.float_inputs
 
     def run(*tensors):
         return call.replace(**dict(zip(inputs, tensors, strict=True))).run()
@@ -305,7 +300,7 @@ def test_forward_mode_is_right_or_refused(device, sample):
 @each_differentiable
 def test_out_form_raises_when_a_gradient_is_needed(device, sample):
     call = sample.call(device)
-    for only in float_inputs(call):
+    for only in call.float_inputs:
         needy, buffers = call.replace(**leaves(call, only=only)), call.buffers()
         with pytest.raises(RuntimeError, match=f"(?s)quantops::{call.operator}.*grad"):
             needy.run_out([buffer.tensor for buffer in buffers])

@@ -134,6 +134,12 @@ class Call:
         return {k: v for k, v in tensors.items() if k not in self.result_names}
 
     @property
+    def float_inputs(self):
+        """Without the weights of `linear`, which get no gradient."""
+        weights = ("q", "scale", "global_scale") if self.operator == "linear" else ()
+        return {k: v for k, v in self.inputs.items() if v.is_floating_point() and k not in weights}
+
+    @property
     def device(self):
         return self.args[0].device
 

@@ -192,8 +192,9 @@ class Catalog {
     using enum Product;
     for (const Product product : {kEightTokens, kThirtyTwoTokens, kSixtyFourTokens})
       add({kProduct}, kDense, kHalves, each(kWeights, kFp4 + kNamedAnySize), {{kMultiply, product}});
-    add({kProduct}, kDense, kHalves, each(kWeights, kFp4), {{kMultiply, kSixteenOfFp4}});
-    add({kProduct}, kDense, kHalves, each(kWeights, kNamedAnySize), {{kMultiply, kSixteenOfBytes}});
+    add({kProduct}, kDense, kHalves, {{kWeights, Format::kNvfp4}}, {{kMultiply, kSixteenOfNvfp4}});
+    add({kProduct}, kDense, kHalves, each(kWeights, kNamedAnySize + Set<Format>{Format::kMxfp4}),
+        {{kMultiply, kSixteenTokens}});
   }
 
   // Every elementwise producer stored, and a load into every sink. For any rows, these make two steps always

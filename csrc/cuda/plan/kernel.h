@@ -173,8 +173,8 @@ struct ProductTile {
 
 enum class Product : uint8_t {
   kEightTokens,
-  kSixteenOfFp4,
-  kSixteenOfBytes,
+  kSixteenOfNvfp4,
+  kSixteenTokens,
   kThirtyTwoTokens,
   kSixtyFourTokens
 };

@@ -40,19 +40,29 @@ struct Block {
   int across, down;
 };
 
+// The warps down a block that has a multiprocessor to itself, so that all waves are equally full.
+int evenly_spread(int64_t warps, int multiprocessors, int most) {
+  const int64_t each = ceil_div(warps, multiprocessors);
+  return static_cast<int>(ceil_div(each, ceil_div(each, most)));
+}
+
 // Few rows need more warps on each to fill the GPU. With many, warps share the tokens instead.
-Block fastest_block(int64_t tokens, int64_t rows, bool is_fp4, int multiprocessors) {
+Block fastest_block(int64_t tokens, int64_t rows, Format format, int multiprocessors) {
   using enum Product;
-  const int64_t share = rows / multiprocessors;
+  const bool is_fp4 = spec_of(format).is_fp4();
+  const int64_t share = rows / multiprocessors, bands = ceil_div(rows, tile_of(kThirtyTwoTokens).rows());
   const bool is_short = share <= tuning::kShortProductShare, is_tall = share >= tuning::kTallProductShare;
+  const bool is_very_tall = share >= 2 * tuning::kTallProductShare;
   if (tokens <= 8) return {kEightTokens, is_fp4 && !is_short ? 4 : 8, 1};
-  if (tokens <= 16)
-    return is_fp4 ? Block{kSixteenOfFp4, 4, is_tall ? 2 : 1} : Block{kSixteenOfBytes, is_tall ? 4 : 8, 1};
-  if (!is_tall) return {kThirtyTwoTokens, 4, is_short && tokens <= 32 ? 1 : 2};
-  if (tokens <= 32) return {kThirtyTwoTokens, share >= 2 * tuning::kTallProductShare ? 2 : 1, 2};
-  // A multiprocessor holds one such block, so the rows are spread evenly over whole waves.
-  const int64_t warps = ceil_div(share, tile_of(kSixtyFourTokens).rows());
-  return {kSixtyFourTokens, 1, static_cast<int>(ceil_div(warps, ceil_div(warps, 8)))};
+  if (tokens <= 16) {
+    const Product product = format == Format::kNvfp4 ? kSixteenOfNvfp4 : kSixteenTokens;
+    if (is_fp4 && is_very_tall) return {product, 2, 2};
+    if (format == Format::kNvfp4) return {product, is_short ? 8 : 4, is_short || is_tall ? 2 : 1};
+    return {product, (is_fp4 ? is_short : !is_tall) ? 8 : 4, 1};
+  }
+  if (!is_tall) return {kThirtyTwoTokens, 4, evenly_spread(bands * ceil_div(tokens, 32), multiprocessors, 4)};
+  if (tokens <= 32) return {kThirtyTwoTokens, is_very_tall ? 2 : 1, 2};
+  return {kSixtyFourTokens, 1, evenly_spread(bands, multiprocessors, 8)};
 }
 
 }  // namespace
@@ -65,7 +75,7 @@ bool plan_product(Planner& planner, const sinks::Multiply& sink) {
       sink.tokens > tuning::kMostProductTokens || std::max(job.rows, job.cols) > 1 << 30)
     return false;
   const int bits = bits_of(weights.element);
-  auto [product, across, down] = fastest_block(sink.tokens, job.rows, bits == 4, planner.multiprocessors);
+  auto [product, across, down] = fastest_block(sink.tokens, job.rows, *format, planner.multiprocessors);
   const auto choice = Planner::look_up({Shape::kProduct,
                                         Addressing::kDense,
                                         job.dtype,

@@ -48,11 +48,13 @@ struct SearchedGroups : DefaultGroups<Format, Rows> {
       }
     }
     const Scale scale = Choices::scale(Choices::applies(first, global_scale) ? best : first, global_scale);
-    this->write_scale(place.row, group, scale);
-    if constexpr (kHasFastPath)
+    if constexpr (kHasFastPath) {
+      this->write_scale(place.row, group, scale);
       Encoder<Format>::by_true_division(chunk, scale, this->choice.options).store(this->codes, place);
-    else
+    } else {
       this->write_codes(chunk, place, scale, range);
+      this->write_scale(place.row, group, scale);
+    }
   }
 
  private:
