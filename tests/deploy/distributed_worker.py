@@ -90,6 +90,8 @@ def shard_along(call, mesh, dim):
     def place(tensor):
         own_dim = dim - x.ndim + tensor.ndim
         follows = tensor.ndim == x.ndim and tensor.shape[own_dim] > 1
+        if call.operator == "linear" and dim < x.ndim - 1:
+            follows = tensor is x
         return distribute(tensor, mesh, Shard(own_dim) if follows else Replicate())
 
     sharded = call.map_tensors(place)

@@ -99,6 +99,12 @@ class Program:
         calls = (self._arguments(sample, device, dtype, rows, width, seed) for sample in self._samples)
         return [value for arguments in calls for value in arguments.values() if torch.is_tensor(value)]
 
+    def leaves(self, inputs):
+        """Those of the inputs that get a gradient, which are made to require one."""
+        calls = (sample.call() for sample in self._samples)
+        has_gradient = [name in call.float_inputs for call in calls for name in call.inputs]
+        return [tensor.requires_grad_() for tensor, has in zip(inputs, has_gradient, strict=True) if has]
+
     def varying_dims(self):
         """For each input, the dimensions that depend on the rows: each with its multiple of them, if any."""
 

@@ -26,10 +26,11 @@ def needing_gradients(inputs):
 
 
 def gradients(model, device, rows):
-    inputs = needing_gradients(WITH_GRADIENTS.inputs(device, rows, dtype=torch.float32))
+    inputs = WITH_GRADIENTS.inputs(device, rows, dtype=torch.float32)
+    leaves = WITH_GRADIENTS.leaves(inputs)
     results = model(inputs)
     upstream = [noise(result.shape, result.dtype, device, seed) for seed, result in enumerate(results)]
-    return torch.autograd.grad(results, [tensor for tensor in inputs if tensor.requires_grad], upstream)
+    return torch.autograd.grad(results, leaves, upstream)
 
 
 def assert_eagers_gradients(model, device, rows):

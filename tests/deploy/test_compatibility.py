@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from tests.support.asserts import assert_same_results
+from tests.support.calls import OPERATORS
 
 from . import torchscript
-from .saved.model import EXPORTED, FOLDER, SCRIPT, EveryOperator, example_inputs
+from .saved.model import FOLDER, MODELS, example_inputs, exported_path, script_path
 
 RELEASED = (FOLDER / "schemas.txt").read_text().splitlines()
 # Operator, argument, released default and a later default that means the same.
@@ -82,12 +83,19 @@ def test_the_check_tells_safe_changes_from_breaking_ones(before, after, broken):
 
 
 @pytest.mark.parametrize("rows", [1, 131])
-def test_saved_torchscript(device, rows):
+@pytest.mark.parametrize("release", MODELS)
+def test_saved_torchscript(device, release, rows):
     inputs = example_inputs(rows, device)
-    assert_same_results(torchscript.load(SCRIPT)(*inputs), EveryOperator()(*inputs))
+    assert_same_results(torchscript.load(script_path(release))(*inputs), MODELS[release]()(*inputs))
 
 
-def test_saved_exported_program():
-    module = torch.export.load(EXPORTED).module()
+@pytest.mark.parametrize("release", MODELS)
+def test_saved_exported_program(release):
+    module = torch.export.load(exported_path(release)).module()
     for rows in (1, 131):
-        assert_same_results(module(*example_inputs(rows)), EveryOperator()(*example_inputs(rows)))
+        assert_same_results(module(*example_inputs(rows)), MODELS[release]()(*example_inputs(rows)))
+
+
+def test_every_operator_is_in_a_saved_program():
+    code = "".join(torchscript.load(script_path(release)).code for release in MODELS)
+    assert [name for name in OPERATORS if f"quantops.{name}(" not in code] == []

@@ -14,13 +14,14 @@ from tests.support.catalog import SAMPLES
 
 
 def rows_are_independent(sample):
-    return (not sample.shares_scales or "tiles" in sample.operator) and sample.operator != "gather_quantize"
+    moves_rows = sample.operator in ("gather_quantize", "convert_layout")
+    return (not sample.shares_scales or "tiles" in sample.operator) and not moves_rows
 
 
 def column_groups_are_independent(sample):
     arguments = sample.call().arguments
     whole_rows = (
-        any(word in sample.operator for word in ("norm", "rope", "global_scale"))
+        any(word in sample.operator for word in ("norm", "rope", "global_scale", "linear", "convert"))
         or arguments.get("group_size") == -1
     )
     reduced = "dims" in arguments and arguments["dims"] != [0]

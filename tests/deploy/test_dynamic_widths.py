@@ -37,7 +37,7 @@ def test_one_compilation_serves_every_shape_of_gradient(device, sample):
     compiled, counter = compile_dynamic(program.model())
     for rows, width in SHAPES:
         inputs = program.inputs(device, rows, dtype=torch.float32, width=width)
-        leaves = [tensor.requires_grad_() for tensor in inputs if tensor.is_floating_point()]
+        leaves = program.leaves(inputs)
         ours, eager = (
             torch.autograd.grad(model(inputs)[0].sum(), leaves) for model in (compiled, program.model())
         )

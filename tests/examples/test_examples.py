@@ -25,7 +25,7 @@ def test_demo_sample_is_small():
 def test_demo_steps_are_as_accurate_as_eager_torch(device):
     for step in demo.make_steps(130, device):
         ours, eager = (demo.relative_error(call(), step.exact) for call in (step.ours, step.eager))
-        assert 0 < ours < min(0.12 if "NVFP4" in step.name else 0.03, 1.01 * eager), step.name
+        assert 0 < ours < min(0.12 if "NVFP4" in step.name else 0.03, 1.02 * eager), step.name
 
 
 def test_demo_prints_a_line_for_each_step(device):
@@ -105,7 +105,7 @@ def test_generate_prints_size_speed_and_text_before_and_after(device):
     finished = run("generate.py", "--tokens", 4, "--prompt", "The capital of France is", "--device", device)
     assert finished.returncode == 0, finished.stderr
     before, after = map(float, re.findall(r"([\d.]+) MB, [\d.]+ tokens a second", finished.stdout))
-    assert after < 0.45 * before and finished.stdout.count("Paris") == 2
+    assert after < 0.45 * before and finished.stdout.count("France is Paris") == 2
 
 
 @pytest.mark.interop

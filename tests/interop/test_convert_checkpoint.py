@@ -59,7 +59,8 @@ def test_transformers_loads_the_converted_model_and_gives_our_logits(tmp_path, f
         "A prism splits white light into", return_tensors="pt"
     ).input_ids
     theirs(ids)  # decodes its weights
-    ours.float(), theirs.float()
+    for model in (ours, theirs):
+        torch.nn.Module.float(model)  # transformers refuses this for a quantized model
     plain = ours(ids).logits
     for name in [name for name, _ in ours.named_modules() if name.endswith("_proj")]:
         ours.set_submodule(name, quantops.nn.Linear(quantops.Quantized.from_checkpoint(stored, name)))

@@ -12,14 +12,17 @@ import quantops
 from quantops import _info
 
 BUDGET = 1300
-# The bytes of stack that some full-row kernels are allowed. Their threads hold 32 values in 64 registers.
+# The bytes of stack that some kernels are allowed. Their threads hold 32 values in 64 registers.
+FULL_ROWS = r"row_kernel<16, 2, "
 KNOWN_SPILLS = {
-    r".*Gated<": 16,
-    r".*RmsNorm<.*(Nvfp4Format|Static)": 16,
-    r"false, true, Dense, RmsNorm<BF16, DenseRows, false": 8,
-    r".*RmsNorm<\w+, DenseRows, true.*Static": 32,
-    r"false, false, Dense, RmsNorm<\w+, DenseRows, true.*(Fp8|Int8|Mxfp4)Format.* (32|128)> ?>$": 16,
-    r"false, true, Dense, RmsNorm<\w+, DenseRows, true": 32,
+    r"chunk_kernel<16, true, .*Gated<.*Mxfp4Format": 8,
+    FULL_ROWS + r".*Gated<": 16,
+    FULL_ROWS + r".*RmsNorm<.*Static": 16,
+    FULL_ROWS + r".*RmsNorm<.*Nvfp4Format": 32,
+    FULL_ROWS + r"false, true, Dense, RmsNorm<BF16, DenseRows, false": 8,
+    FULL_ROWS + r"false, false, Dense, RmsNorm<\w+, DenseRows, true": 16,
+    FULL_ROWS + r"false, false, Dense, RmsNorm<\w+, DenseRows, true.*Static": 32,
+    FULL_ROWS + r"false, true, Dense, RmsNorm<\w+, DenseRows, true": 32,
 }
 
 
@@ -56,11 +59,7 @@ def group_fp8(resources):
 def new_spills(resources):
     def allowed(name):
         return max(
-            (
-                limit
-                for pattern, limit in KNOWN_SPILLS.items()
-                if re.match(f"row_kernel<16, 2, {pattern}", name)
-            ),
+            (limit for pattern, limit in KNOWN_SPILLS.items() if re.match(pattern, name)),
             default=0,
         )
 

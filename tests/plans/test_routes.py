@@ -223,14 +223,17 @@ def test_a_norm_with_every_option_is_one_launch_into_every_format(width, residua
         assert len(plan_of(call(operator, *arguments, **options, **sink))) == 1, (operator, sink)
 
 
-@pytest.mark.parametrize("operator", OPERATORS)
+# Torch's copies do all of convert_layout.
+@pytest.mark.parametrize("operator", [name for name in OPERATORS if name != "convert_layout"])
 def test_every_valid_call_has_a_plan(request, operator):
     @seed(request.config.getoption("--examples-seed"))
     @settings(max_examples=request.config.getoption("--examples"))
     @given(strategies.calls(operator, "cpu"))
     def has_a_plan(valid):
-        # With no values to quantize, torch copies a static scale.
+        # With no values to read, torch copies a static scale or a bias.
         results = valid.run() if valid.arguments.get("static_scale") is None else valid.run()[:1]
+        if operator == "linear" and valid.args[0].numel() == 0:
+            results = ()
         assert bool(kernels_in(plan_of(valid))) == any(result.numel() for result in results)
 
     has_a_plan()

@@ -76,7 +76,9 @@ def test_a_value_that_is_not_finite_spoils_exactly_its_group(device, format, val
 
 @pytest.mark.parametrize("sample", SAMPLES, ids=str)
 def test_one_thread_gives_the_bytes_of_many(sample):
-    call, threads = sample.call("cpu", torch.float32, 300, 1024), torch.get_num_threads()
+    # With more tokens, the order of a product's sums is torch's.
+    shape = (8, 8192) if sample.operator == "linear" else (300, 1024)
+    call, threads = sample.call("cpu", torch.float32, *shape), torch.get_num_threads()
     try:
         torch.set_num_threads(1)
         serial = call.run()

@@ -10,16 +10,19 @@
 namespace quantops::binding {
 namespace {
 
-Stored checked_weights(const Call& call, const Tensor& q, const Tensor& scale, const Stored::Groups& groups,
-                       int64_t tile_rows) {
-  if (q.dim() != 2) call.fail("expected q to be a matrix, got shape ", q.sym_sizes());
-  if (checked_size(call, "tile_rows", tile_rows) == 1) return Stored(call, q, scale, groups);
+Stored checked_weights(const Call& call, const Tensor& x, const Tensor& q, const Tensor& scale,
+                       const Stored::Groups& groups, int64_t tile_rows) {
   const FormatSpec& format = checked_format(call, groups.format);
+  if (q.dim() != 2) call.fail("expected q to be a matrix, got shape ", q.sym_sizes());
+  const SymInt columns = q.sym_size(1) * (format.is_fp4() ? 2 : 1);
+  if (!holds(x.sym_size(-1).sym_eq(columns)))
+    call.fail("expected q to hold the ", x.sym_size(-1), " columns of x, got ", columns, " in shape ",
+              q.sym_sizes());
+  if (checked_size(call, "tile_rows", tile_rows) == 1) return Stored(call, q, scale, groups);
   if (format.id != Format::kFp8)
     call.fail("expected tile_rows to be 1 for format '", format.name, "', got ", tile_rows);
   check_global_scale(call, format, groups.global_scale, q.sym_sizes());
-  return Stored(call, q, scale, checked_size(call, "tile_rows", tile_rows),
-                checked_group_size(call, format, groups.size));
+  return Stored(call, q, scale, tile_rows, checked_group_size(call, format, groups.size));
 }
 
 // The kernels read x with one stride, and on CUDA in aligned chunks. It is small beside the weights.
@@ -94,10 +97,7 @@ void linear(Call& call, const Tensor& x, const Tensor& q, const Tensor& scale, s
             int64_t tile_rows) {
   check_floats(call, "x", x, 1);
   const Stored weights =
-      checked_weights(call, q, scale, {format, group_size, "row", global_scale}, tile_rows);
-  if (!holds(x.sym_size(-1).sym_eq(weights.shape()[1])))
-    call.fail("expected q to hold the ", x.sym_size(-1), " columns of x, got ", weights.shape()[1],
-              " in shape ", q.sym_sizes());
+      checked_weights(call, x, q, scale, {format, group_size, "row", global_scale}, tile_rows);
   if (bias != nullptr) {
     check_dtype(call, "bias", bias->scalar_type(), {x.scalar_type(), at::kFloat});
     check_shape(call, "bias", *bias, {q.sym_size(0)});

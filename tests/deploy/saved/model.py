@@ -1,10 +1,11 @@
-"""The model behind the saved programs in this folder. They stand for files that users have saved, so
+"""The models behind the saved programs in this folder. They stand for files that users have saved, so
 they are not regenerated to make a test pass.
 
-To add programs for new operators, copy this model under a new name and save it with the oldest
-supported torch: python -m tests.deploy.saved.model
+A release with new operators adds a model, and saves it with the oldest supported torch:
+python -m tests.deploy.saved.model 0_2
 """
 
+import sys
 import zipfile
 from pathlib import Path
 
@@ -14,7 +15,6 @@ import quantops  # noqa: F401 (registers the operators)
 from tests.deploy import torchscript
 
 FOLDER = Path(__file__).parent
-SCRIPT, EXPORTED = FOLDER / "scripted_0_1.pt", FOLDER / "exported_0_1.pt2"
 
 
 class EveryOperator(torch.nn.Module):
@@ -61,26 +61,72 @@ class EveryOperator(torch.nn.Module):
         return results
 
 
+class WholeModelOperators(torch.nn.Module):
+    def forward(self, x: torch.Tensor, weight: torch.Tensor):
+        results: list[torch.Tensor] = []
+        y = torch.ops.quantops.layer_norm(x, weight, 1e-5, bias=weight)
+        results += [y, torch.ops.quantops.rms_norm(x, weight, 1e-6, weight_offset=1.0)]
+        output, total = torch.ops.quantops.add_layer_norm(x, y, None, 1e-6, mod_scale=weight, gate=weight)
+        results += [output, total]
+        q, scale = torch.ops.quantops.layer_norm_quantize(x, None, 1e-6, "fp8", -1, mod_shift=weight)
+        results += [q, scale]
+        static = x.new_full([1], 0.125, dtype=torch.float32)
+        q, scale, total = torch.ops.quantops.add_layer_norm_quantize(
+            x, y, weight, 1e-6, "int8", static_scale=static
+        )
+        results += [q, scale, total, torch.ops.quantops.act_and_mul(x, "silu", up=y)]
+
+        heads, cos, sin = x.unflatten(1, [2, 64]), x[:, :32], y[:, :32]
+        q, k = torch.ops.quantops.rope(heads, heads[:, :1], cos, sin)
+        results += [q, k]
+        q, k = torch.ops.quantops.qk_norm_rope(q, k, weight[:64], weight[64:], 1e-6, cos, sin, None, True)
+        results += [q, k]
+
+        indices = torch.arange(-1, 7, device=x.device).view(2, 4)
+        q, scale = torch.ops.quantops.gather_quantize(x, indices, "mxfp8", layout="swizzled_batched")
+        results += [q, scale, torch.ops.quantops.hadamard_transform(x, 32)]
+        q, scale = torch.ops.quantops.quantize_groups(x, "mxfp4", scale_rule="search", hadamard=32)
+        results += [q, scale, torch.ops.quantops.convert_layout(q, scale, "mxfp4", "row", "swizzled")]
+        q, scale = torch.ops.quantops.quantize_groups(
+            weight.view(1, 128), "nvfp4", scale_rule="four_over_six"
+        )
+        results += [q, scale, torch.ops.quantops.linear(x, q, scale, "nvfp4", bias=weight[:1])]
+        results += [torch.ops.quantops.fp4_dequantize(q, scale.flatten(), static, 16, False, False)]
+        return results
+
+
+MODELS = {"0_1": EveryOperator, "0_2": WholeModelOperators}
+
+
+def script_path(release):
+    return FOLDER / f"scripted_{release}.pt"
+
+
+def exported_path(release):
+    return FOLDER / f"exported_{release}.pt2"
+
+
 def example_inputs(rows, device="cpu"):
     x = torch.randn(rows + 1, 128, generator=torch.Generator().manual_seed(rows)).to(device, torch.bfloat16)
     return x[1:].clone(), x[0].clone()
 
 
-def save():
+def save(release):
     """Leaves out the debug records, which name files on the machine that saved them."""
-    torchscript.script(EveryOperator()).save(str(SCRIPT))
-    with zipfile.ZipFile(SCRIPT) as archive:
+    model, script = MODELS[release](), script_path(release)
+    torchscript.script(model).save(str(script))
+    with zipfile.ZipFile(script) as archive:
         kept = {name: archive.read(name) for name in archive.namelist() if not name.endswith(".debug_pkl")}
-    with zipfile.ZipFile(SCRIPT, "w") as archive:
+    with zipfile.ZipFile(script, "w") as archive:
         for name, data in kept.items():
             archive.writestr(name, data)
 
     shapes = [{0: torch.export.Dim("rows")}, None]
-    exported = torch.export.export(EveryOperator(), example_inputs(4), dynamic_shapes=shapes)
+    exported = torch.export.export(model, example_inputs(4), dynamic_shapes=shapes)
     for node in exported.graph.nodes:
         node.meta.pop("stack_trace", None)
-    torch.export.save(exported, EXPORTED)
+    torch.export.save(exported, exported_path(release))
 
 
 if __name__ == "__main__":
-    save()
+    save(sys.argv[1])
