@@ -23,8 +23,9 @@ struct Rope {
     return static_cast<uint64_t>(position) < static_cast<uint64_t>(table_rows) ? position : -1;
   }
 
-  static QUANTOPS_INLINE void rotate(float& a, float& b, float cos, float sin) {
-    const float first = a * cos - b * sin;
+  template <class Float>  // or a vector of them
+  static QUANTOPS_INLINE void rotate(Float& a, Float& b, Float cos, Float sin) {
+    const Float first = a * cos - b * sin;
     b = b * cos + a * sin;
     a = first;
   }

@@ -230,7 +230,21 @@ RowStatistics measure_row(const producers::Norm& norm, int64_t row, int64_t cols
 template <class Type, class Sink>
 void emit(const producers::Norm& norm, const Place& place, Sink sink) {
   const float mean = place.statistics.mean, inverse = place.statistics.inverse_deviation;
-  if (norm.only_weighs() && (!norm.adds() || norm.sum_dtype == Type::kId)) {
+  const bool reads_type = !norm.adds() || norm.sum_dtype == Type::kId;
+  const auto streams = [](const Broadcast& operand) {
+    return operand.is_per_column && operand.dtype == Type::kId;
+  };
+  if (reads_type && streams(norm.mod_scale) && streams(norm.mod_shift) && !norm.weight.is_present() &&
+      !norm.bias.is_present()) {
+    const Stream<Type> x = place.in<Type>(norm.adds() ? norm.sum : norm.x),
+                       scale(norm.mod_scale.rows.at(place.row), place.col),
+                       shift(norm.mod_shift.rows.at(place.row), place.col);
+    return for_each_vector(place.count, [=](int64_t i, auto lanes) {
+      sink(i, lanes,
+           (x.read(i, lanes) - mean) * inverse * (scale.read(i, lanes) + 1.0f) + shift.read(i, lanes));
+    });
+  }
+  if (reads_type && norm.only_weighs()) {
     const Stream<Type> x = place.in<Type>(norm.adds() ? norm.sum : norm.x);
     return with_stream<Type>(norm.weight, place, [&](auto weight) {
       for_each_vector(place.count, [=, offset = norm.weight_offset](int64_t i, auto lanes) {

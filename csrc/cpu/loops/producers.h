@@ -20,6 +20,8 @@ class RowProducer {
   // Works out the row's statistics, if its producer has any.
   RowProducer(const Job& job, int64_t row);
 
+  RowStatistics statistics() const { return statistics_; }
+
   // At most a block of values, after the job's Hadamard transform and rounded to the job's dtype.
   void produce(int64_t col, int64_t count, float* values) const;
   // The same values, stored as that dtype.

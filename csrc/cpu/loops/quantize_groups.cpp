@@ -46,11 +46,27 @@ class RunQuantizer {
     if (job_.mask.skips(run.row)) return skip(run);
     const RowProducer producer(job_, run.row);
     if (job_.cols == 0) return quantize_groups(run.row, 0, 1, int64_t{0}, nullptr, false);
+    if constexpr (!Format::kHasCodes) {
+      if (group_size_ == job_.cols) return measure_row(run.row);
+    }
     for_each_block(run, [&](int64_t col, int64_t count) { quantize(producer, run.row, col, count); }, step_);
   }
 
  private:
   using Element = typename Format::Element;
+
+  // With no codes to write, values need no buffer. The largest in each lane stands for them.
+  void measure_row(int64_t row) const {
+    Words largest = {}, unused = {};
+    select(FloatTypes{}, job_.dtype, [&]<class Type>(Type) {
+      const Stream<Type> x(std::get<producers::Load>(job_.producer).x.at(row), 0);
+      for_each_vector(
+          job_.cols, [&](int64_t i, auto lanes) { widen_ranges<Format>(largest, unused, x.read(i, lanes)); });
+    });
+    float values[kLanes];
+    std::memcpy(values, &largest, sizeof values);
+    quantize_groups(row, 0, 1, int64_t{kLanes}, values, false);
+  }
 
   void quantize(const RowProducer& producer, int64_t row, int64_t first_col, int64_t count) {
     float* values = buffer_.get();
