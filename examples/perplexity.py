@@ -142,7 +142,7 @@ def draw(divergences: dict[str, float], path: Path) -> None:
     )
     axes.spines[["top", "right"]].set_visible(False)
     with rc_context({"svg.hashsalt": "quantops", "svg.fonttype": "none"}):
-        figure.savefig(path)
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
 def parse_options() -> argparse.Namespace:

@@ -50,6 +50,11 @@ def decoder(x, format, group_size, layout):
     return call("dequantize_groups", q, scale, format, group_size, layout)
 
 
+def rotation(x, size):
+    heads = x.view(-1, 32, 128)[..., :size]
+    return call("rope", heads[:, :30], heads[:, 30:], x[:, : size // 2], x[:, -(size // 2) :])
+
+
 EVEN, ODD = 4096, 4099
 CASES = {
     "elementwise": (EVEN, lambda x: call("relu2", x)),
@@ -71,6 +76,13 @@ CASES = {
     "global_scale": (EVEN, lambda x: call("calculate_nvfp4_global_scale", x)),
     "norm": (ODD, lambda x: call("rms_norm", x, x[0], 1e-6)),
     "norm_fused": (EVEN, lambda x: call("add_rms_norm_quantize", x, x, x[0], 1e-6, "fp8")),
+    "modulated_norm": (
+        EVEN,
+        lambda x: call("layer_norm_quantize", x, None, 1e-6, "fp8", -1, mod_scale=x, mod_shift=x),
+    ),
+    "heads": (EVEN, lambda x: rotation(x, 128)),
+    "pairs": (EVEN, lambda x: rotation(x, 126)),
+    "rotated_search": (EVEN, lambda x: call("quantize_groups", x, "mxfp4", scale_rule="search", hadamard=32)),
     "per_tensor": (EVEN, lambda x: call("dynamic_quantize_symmetric", x, [], out_dtype=E4M3)),
     "per_column": (EVEN, lambda x: call("dynamic_quantize_asymmetric", x, [0])),
     "any_axes": (EVEN, lambda x: call("dynamic_quantize_symmetric", x.view(-1, 64, 64), [0, 2])),
@@ -102,6 +114,30 @@ def test_last_row_of_a_large_gated_activation(device):
     x = torch.ones(65536, 34816, dtype=torch.bfloat16, device=device)
     x[-1] = data.noise((34816,), x.dtype, device)
     assert_same_bytes(quantops.silu_and_mul(x)[-1], quantops.silu_and_mul(x[-1]))
+
+
+@pytest.mark.parametrize("group_size", [128, -1])
+def test_last_of_many_large_experts(device, group_size):
+    x = huge_input(EVEN, device)[-1024 * 1026 :].view(1024, 1026, EVEN)
+    counts = torch.full((1024,), 1025, device=device)
+    results = quantops.quantize_groups(x, "fp8", group_size, row_counts=counts)
+    call("quantize_groups", x[-1:], "fp8", group_size, row_counts=counts[-1:]).verify(
+        [each[-1:] for each in results]
+    )
+
+
+def test_gathering_the_last_rows(device):
+    x = huge_input(EVEN, device)
+    indices = torch.tensor([len(x) - 1, 0, len(x) - 3], dtype=torch.int32, device=device)
+    call("quantize_groups", x[indices], "fp8").verify(quantops.gather_quantize(x, indices, "fp8"))
+
+
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_last_columns_of_a_product(device, tokens):
+    q, scale = quantops.quantize_groups(huge_input(EVEN, device), "int8")
+    x = data.noise((tokens, EVEN), torch.bfloat16, device)
+    output = quantops.linear(x, q, scale, "int8")
+    call("linear", x, q[-BLOCK_ROWS:], scale[-BLOCK_ROWS:], "int8").verify([output[:, -BLOCK_ROWS:]])
 
 
 def test_rows_more_than_32_bits_apart(device):

@@ -48,7 +48,7 @@ def test_in_place(device):
 def test_fused_equals_unfused(device, size, width):
     x, counts = data.noise((2, 3, width), torch.bfloat16, device), torch.tensor([2, 3], device=device)
     options = [{"format": format} for format in FORMATS]
-    options += [{"format": "int8", "group_size": group_size} for group_size in (-1, 24, 1000)]
+    options += [{"format": "int8", "group_size": group_size} for group_size in (-1, 24, 32, 96, 192, 1000)]
     options += [{"format": "fp8", "static_scale": torch.tensor(0.1, device=device)}]
     for format in options:
         assert_same_results(

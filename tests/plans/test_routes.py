@@ -298,3 +298,10 @@ def test_the_log_names_the_operator_its_copies_and_its_plan(device, setting):
         if "quantops::" in line
     ]
     assert [line.removesuffix("; next starts early") for line in logged] == (expected if setting else [])
+
+
+@pytest.mark.parametrize(("group_size", "steps"), [(64, 2), (192, 2), (256, 1), (-1, 1)])
+def test_a_hadamard_block_that_crosses_groups_is_rotated_first(group_size, steps):
+    assert (
+        len(kernels_in(plan_of(call("quantize_groups", x(4, 768), "fp8", group_size, hadamard=128)))) == steps
+    )

@@ -44,6 +44,8 @@ bool plan_rows(Planner& planner, SinkId sink, int64_t segment_size, int64_t smal
   const int chunk = planner.kernel(Shape::kSpreadRows, sink).chunk();
   const int64_t group_size = small_group_size != 0 ? small_group_size : chunk;
   if (group_size < chunk || group_size > kWarpSize * chunk) return false;
+  // A Hadamard block cannot reach into another segment.
+  if (job.hadamard.size != 0 && segment_size % job.hadamard.size != 0) return false;
 
   RowGrid grid = {};
   grid.per_row = at_least<int64_t>(ceil_div(job.cols, segment_size), 1);
