@@ -134,7 +134,8 @@ class Converter:
 
 
 def write_checkpoint(converter: Converter, source: Path, folder: Path, shard_bytes: float) -> None:
-    weight_map, size = {}, 0
+    weight_map: dict[str, str] = {}
+    size = 0
     for number, shard in enumerate(converter.shards(shard_bytes), 1):
         name = f"model-{number:05}.safetensors"
         save_file(shard, folder / name, {"format": "pt"})

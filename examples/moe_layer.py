@@ -20,7 +20,8 @@ def grouped_product(x: Fp8, weight: Fp8) -> Tensor:
     (q, scale), (weight_q, weight_scale) = x, weight
     if q.is_cuda and torch.cuda.get_device_capability(q.device)[0] == 9:
         rows = F.ScalingType.RowWise
-        return F.scaled_grouped_mm(q, weight_q.mT, scale.squeeze(-1), rows, weight_scale.squeeze(-1), rows)
+        product = F.scaled_grouped_mm  # type: ignore[attr-defined]
+        return product(q, weight_q.mT, scale.squeeze(-1), rows, weight_scale.squeeze(-1), rows)
     # With no grouped FP8 product, decode both sides and multiply in float32.
     return (quantops.dequantize(*x) @ quantops.dequantize(*weight).mT).bfloat16()
 

@@ -155,7 +155,8 @@ def _flatten(value: Quantized) -> tuple[list[Tensor], list[Any]]:
 
 
 def _unflatten(tensors: Any, context: list[Any]) -> Quantized:
-    q, scale, global_scale = (*tensors, None)[:3]
+    q, scale, *others = tensors
+    global_scale = others[0] if others else None
     format, group_size, tile_rows, layout, dtype = context
     dtype = getattr(torch, dtype.removeprefix("torch."))
     return Quantized(q, scale, format, group_size, tile_rows, layout, global_scale, dtype)

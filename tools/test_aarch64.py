@@ -62,7 +62,7 @@ def main() -> None:
     BUILD.mkdir(parents=True, exist_ok=True)
     python, torch_dir = emulated_python()
     environment = os.environ | {"PYTHONPATH": str(build_package(python, torch_dir))}
-    pytest = [python, "-m", "pytest", "-q", "--device", "cpu", *(sys.argv[1:] or TESTS)]
+    pytest = [str(python), "-m", "pytest", "-q", "--device", "cpu", *(sys.argv[1:] or TESTS)]
     sys.exit(subprocess.call(pytest, cwd=ROOT, env=environment))
 
 

@@ -1,4 +1,4 @@
-"""Runs the CUDA tests on this machine's GPU with the code that older GPUs get.
+"""Runs the kernels' tests on this machine's GPU with the code that older GPUs get.
 
 Builds a kernel library that holds only compute_75 PTX, and one for compute_80, and tests a copy of the
 installed package with each. Arguments that this script does not know go to pytest.
@@ -18,6 +18,17 @@ ROOT = Path(__file__).resolve().parent.parent
 KERNELS = "libquantops_kernels.so"
 ARCHITECTURES = ("compute_75", "compute_80")
 HOPPER = 90
+# These test what surrounds the kernels, which is the same on every GPU.
+IGNORED = (
+    "deploy",
+    "examples",
+    "interop",
+    "native",
+    "packaging",
+    "test_docs.py",
+    "test_instruction_sets.py",
+    "test_opcheck.py",
+)
 
 _PRINT_CODE_PATH = "from quantops import _info; gpu = _info.find_gpu(0); print(gpu.code_path if gpu else 0)"
 
@@ -48,6 +59,7 @@ def passes(library: Path, pytest_arguments: list[str]) -> bool:
             )
         print(f"=== {library}: the GPU runs the code for compute_{code_path}", flush=True)
         pytest = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--device", "cuda", "-m", "not interop"]
+        pytest += [f"--ignore=tests/{name}" for name in IGNORED]
         return subprocess.call([*pytest, *pytest_arguments], cwd=ROOT, env=environment) == 0
 
 

@@ -31,7 +31,10 @@ def _linear(x: Tensor, q: Tensor, scale: Tensor, format: str, _: None, global_sc
         tensors["weight_global_scale"] = global_scale.view(1)
     layer.load_state_dict(tensors, strict=False)
     layer.transform()
-    return functools.partial(layer, x)
+    # It would otherwise compile the kernels for every number of tokens.
+    choices = importlib.import_module("humming.tune").get_heuristics_config(layer.humming_config)
+    choice = next(config for fewest, most, config in choices if fewest < len(x) <= most)
+    return functools.partial(layer, x, tuning_config=choice)
 
 
 def supports(case: Case) -> bool:

@@ -6,6 +6,7 @@ namespace quantops::cuda {
 namespace {
 
 constexpr int kFirstWithAsyncCopies = 80;
+constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
 
 bool is_aligned(const char* data, int64_t offset, int64_t bytes) {
   return (reinterpret_cast<int64_t>(data) | offset) % bytes == 0;
@@ -104,6 +105,11 @@ bool plan_product(Planner& planner, const sinks::Multiply& sink) {
   }
   grid.turns = static_cast<uint32_t>(ceil_div(steps, across));
   const int64_t blocks = ceil_div(job.rows, tile.rows() * down) * grid.batches;
+  // Blocks that start early go wherever there is room, so none is left beyond a multiprocessor's share.
+  const int64_t share = ceil_div(blocks, planner.multiprocessors);
+  shared_bytes =
+      at_least(shared_bytes, static_cast<int>((planner.shared_bytes + kReservedSharedBytes) / (share + 1)) -
+                                 kReservedSharedBytes + 256);
   planner.add(*choice, blocks, kWarpSize * across, down, grid).shared_bytes = shared_bytes;
   return true;
 }
