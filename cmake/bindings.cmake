@@ -12,6 +12,7 @@ foreach(torch_dir IN LISTS QUANTOPS_TORCH_DIRS)
 
   add_library(${binding} SHARED ${binding_sources})
   target_include_directories(${binding} SYSTEM PRIVATE ${torch_dir}/include ${torch_dir}/include/torch/csrc/api/include)
+  target_compile_options(${binding} PRIVATE -ffile-prefix-map=${torch_dir}=torch)
   # g++ 12 raises this one falsely inside c10::SmallVector.
   target_compile_options(${binding} PRIVATE -Wno-maybe-uninitialized)
   # One translation unit, because nearly all the time goes into torch's headers.

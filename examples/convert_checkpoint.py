@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -39,6 +40,8 @@ SCHEMES: dict[str, tuple[str, dict[str, Any]]] = {
 # Serving engines join these into one matrix, which has one global scale.
 JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
 ROUTERS = ("gate", "router", "shared_expert_gate")
+# Checkpoints store experts as linear layers, though transformers stacks them when it loads.
+EXPERT = re.compile(r"\.experts\.\d+\.")
 COPIED = ("*.json", "*.txt", "*.model", "*.jinja", "LICENSE*")
 INDEX = "model.safetensors.index.json"
 
@@ -78,10 +81,10 @@ class Converter:
 
     def why_kept(self, layer: str, weight: Tensor) -> str | None:
         group_size = SCHEMES[self.format][1].get("group_size", 1)
-        if layer not in self.linears:
-            return "not a linear layer"
-        if self.linears[layer] is self.head or layer.rpartition(".")[2] in ROUTERS:
+        if layer.rpartition(".")[2] in ROUTERS or self.linears.get(layer) is self.head:
             return "the output head or a router"
+        if layer not in self.linears and not EXPERT.search(layer):
+            return "not a linear layer"
         if weight.shape[1] % group_size:
             return f"its width of {weight.shape[1]} is no multiple of {group_size}"
         return None if weight.isfinite().all() else "not finite"
@@ -129,7 +132,7 @@ class Converter:
             "format": name,
             "quantization_status": "compressed",
             "config_groups": {"group_0": {"targets": ["Linear"], "format": name, "weights": weights}},
-            "ignore": [layer for layer in self.linears if layer not in self.converted],
+            "ignore": [layer for layer in {**self.linears, **self.kept} if layer not in self.converted],
         }
 
 
@@ -159,6 +162,8 @@ def convert(options: argparse.Namespace) -> Converter:
     source, target = Path(options.model), options.target.resolve()
     if target.exists() or target.is_relative_to(source.resolve()):
         raise ValueError(f"{target} must be a new folder outside the model's")
+    if not target.parent.is_dir():
+        raise ValueError(f"{target.parent} is not a folder")
     if not source.is_dir():
         source = Path(snapshot_download(options.model, allow_patterns=["model*.safetensors", *COPIED]))
     rule = options.scale_rule or (None if options.format == "fp8" else "search")
@@ -190,6 +195,8 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(f"cannot convert {options.model}: {error}")
     for layer, reason in converter.kept.items():
         print(f"kept {layer}: {reason}")
+    if options.format == "nvfp4" and any(map(EXPERT.search, converter.converted)):
+        print("warning: transformers 5.27 ignores the global scales of experts, so for it use mxfp4 or fp8")
     print(f"converted {len(converter.converted)} layers to {options.format} in {options.target}")
 
 

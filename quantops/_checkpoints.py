@@ -63,11 +63,11 @@ def _eight_bit(q: Tensor, scale: Tensor) -> Reading | None:
     if q.dtype not in (*_FP8, torch.int8) or scale.dtype not in (*_FLOATS, *_E8M0):
         return None
     *batch, rows, cols = q.shape
-    if scale.numel() == 1 or scale.shape == q.shape[:-1]:
+    if scale.shape == q.shape[:-1]:
+        scale = scale[..., None]
+    elif scale.numel() == 1 or list(scale.shape) == batch:
         scale = (
-            (scale.reshape(()) if scale.numel() == 1 else scale)[..., None]
-            .expand(*batch, rows, 1)
-            .contiguous()
+            scale.reshape(*(batch if scale.numel() > 1 else ()), 1, 1).expand(*batch, rows, 1).contiguous()
         )
     if scale.dim() != q.dim() or list(scale.shape[:-2]) != batch:
         return None
@@ -115,11 +115,10 @@ def read_weight(tensors: Mapping[str, Tensor], prefix: str) -> Reading:
     if len(readings) == 1:
         return readings[0]
     listed = ", ".join(f"{key} ({tensor.dtype}, {list(tensor.shape)})" for key, tensor in found.items())
+    listed = listed or f"no key such as '{prefix}.weight'"
     problem = (
         f"can be read as {' or as '.join(reading['format'] for reading in readings)}"
         if readings
         else "is no quantized weight of compressed-tensors, ModelOpt, DeepSeek, Qwen or gpt-oss"
     )
-    raise RuntimeError(
-        f"quantops.Quantized.from_checkpoint: '{prefix}' {problem}. Found {listed or 'no weight'}"
-    )
+    raise RuntimeError(f"quantops.Quantized.from_checkpoint: '{prefix}' {problem}. Found {listed}")

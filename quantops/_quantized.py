@@ -25,11 +25,10 @@ _TENSORS = ("q", "scale", "global_scale")
 
 
 def _global_scale_of(x: Tensor) -> Tensor:
-    """Rows that are not finite are left out, so that they mark only their own groups."""
+    """Values that are not finite are left out, so that they mark only their own groups."""
     if x.numel() == 0:
         return x.new_ones((), dtype=torch.float32)
-    of_rows = calculate_nvfp4_global_scale(x.reshape(-1, x.shape[-1]))
-    return of_rows.nan_to_num(torch.finfo(torch.float32).max).amin()
+    return calculate_nvfp4_global_scale(x.nan_to_num(0, 0, 0).reshape(-1, x.shape[-1])).amin()
 
 
 def _tile_cols(group_size: int, width: int) -> int:
@@ -57,6 +56,10 @@ class Quantized:
         """That of the decoded values."""
         return torch.Size((*self.q.shape[:-1], self.q.shape[-1] * 8 // _FORMATS[self.format].bits))
 
+    @property
+    def device(self) -> torch.device:
+        return self.q.device
+
     @classmethod
     def from_float(
         cls,
@@ -79,7 +82,7 @@ class Quantized:
         else:
             raise RuntimeError(
                 "quantops.Quantized: expected format 'fp8', layout 'row' and no global_scale with tile_rows, "
-                f"got '{format}' and '{layout}'"
+                f"got '{format}', '{layout}' and {'none' if global_scale is None else 'one'}"
             )
         size = group_size or _FORMATS[format].group_size
         return cls(q, scale, format, size, tile_rows, layout, global_scale, x.dtype)
@@ -127,7 +130,7 @@ class Quantized:
 
     def to(self, device: torch.device | str) -> "Quantized":
         """The same on another device, with the padding of its layout."""
-        moved: Quantized = pytree.tree_map(lambda tensor: tensor.to(device), self)
+        moved: Quantized = pytree.tree_map(lambda tensor: tensor.to(device=device), self)
         # `Tensor.to` closes the gaps between columns.
         is_padded = self.layout in ("column_tma", "packed_tma")
         return moved.to_layout(self.layout) if is_padded and moved.scale is not self.scale else moved

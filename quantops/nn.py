@@ -1,5 +1,6 @@
 """Linear layers whose weights stay quantized."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -30,6 +31,10 @@ class Linear(torch.nn.Module):
 
     def __init__(self, weight: Quantized, bias: Tensor | None = None) -> None:
         super().__init__()
+        if not isinstance(weight, Quantized):
+            raise TypeError(
+                f"quantops.nn.Linear: expected weight to be a Quantized, got {type(weight).__name__}"
+            )
         if len(weight.shape) != 2 or (bias is not None and bias.shape != weight.shape[:1]):
             given = "no bias" if bias is None else f"a bias of {list(bias.shape)}"
             raise RuntimeError(
@@ -69,12 +74,25 @@ class Linear(torch.nn.Module):
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, format={self.format}"
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        # Loading would convert another format's codes and scales as numbers.
+        for name, buffer in self.named_buffers():
+            if (dtype := state_dict.get(prefix + name, buffer).dtype) != buffer.dtype:
+                raise RuntimeError(
+                    f"quantops.nn.Linear: expected {prefix}{name} to be {buffer.dtype} "
+                    f"for format '{self.format}', got {dtype}"
+                )
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # `.to(dtype)` would convert float codes and scales as numbers, so they pass as integers.
         def keeping_bytes(tensor: Tensor) -> Tensor:
             if not any(tensor is buffer for buffer in self.buffers()):
                 return fn(tensor)
-            return fn(tensor.view(_INTEGERS[tensor.element_size()])).view(tensor.dtype)
+            integers = tensor.view(_INTEGERS[tensor.element_size()])
+            moved = fn(integers)
+            # `.type(dtype)` converts even integers.
+            return (moved if moved.dtype == integers.dtype else integers.to(moved.device)).view(tensor.dtype)
 
         self.weight_dtype = fn(self.q.new_empty(0, dtype=self.weight_dtype)).dtype
         return super()._apply(keeping_bytes, recurse)
@@ -93,9 +111,11 @@ def _replaceable(model: torch.nn.Module, skip: list[str]) -> list[str]:
         for name, each in model.named_modules(remove_duplicate=False)
         if type(each) is torch.nn.Linear
     }
-    skipped = [
-        layer for name, layer in layers.items() if any(f".{name}".endswith(f".{each}") for each in skip)
-    ]
+    skipped = []
+    for ending in skip:
+        if not (named := [layer for name, layer in layers.items() if f".{name}".endswith(f".{ending}")]):
+            warnings.warn(f"quantops.nn.quantize_linears: '{ending}' in skip names no Linear", stacklevel=3)
+        skipped += named
     return [
         name
         for name, layer in layers.items()

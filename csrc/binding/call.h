@@ -31,6 +31,8 @@ class Call final : public Runtime {
   // `buffer_mask` has a bit for each argument that receives a result.
   Call(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments, uint32_t buffer_mask);
 
+  const std::string& operator_name() const { return schema_.name(); }
+
   template <class... Parts>
   [[noreturn]] void fail(const Parts&... parts) const {
     fail_with(c10::str(parts...));

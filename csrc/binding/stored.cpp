@@ -62,7 +62,7 @@ bool counts_groups(const SymInt& size, const SymInt& width, int64_t group_size) 
 }
 
 // Through quantops/_warnings.py, unless the program has no Python.
-void warn(const char* message) {
+void warn(const std::string& message) {
   if (const auto op = c10::Dispatcher::singleton().findOp({"quantops_python::warn", ""})) {
     torch::jit::Stack stack{message};
     op->redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
@@ -76,9 +76,10 @@ void warn_if_fits_swizzled(const Call& call, const Tensor& scale, const Shape& s
   const SymInt size = scale.sym_size(0);
   if (scale.element_size() != 1 || surely_equal(size, 0)) return;
   if (!surely_equal(size, ScaleLayout(call, Layout::kSwizzled, scale_shape).tensor_shape()[0])) return;
-  warn(
-      "quantops::dequantize_groups: this flat scale fits layout 'swizzled' as well as 'row', and is read as "
-      "'row'. Pass layout to say which it is, or decode the results of fp4_quantize with fp4_dequantize");
+  warn(call.operator_name() +
+       ": this flat scale fits layout 'swizzled' as well as 'row', and is read as 'row'. Reshape it to [..., "
+       "groups] if "
+       "that is right. Otherwise pass layout to dequantize_groups, or use convert_layout or fp4_dequantize");
 }
 
 }  // namespace

@@ -101,3 +101,29 @@ def test_a_layer_that_the_format_cannot_hold_is_reported_before_any_change():
     with pytest.raises(RuntimeError, match=r"changed nothing.* 1 \(.*25"):
         quantops.nn.quantize_linears(model, "nvfp4")
     assert all(type(layer) is nn.Linear for layer in model)
+
+
+def test_a_name_in_skip_that_fits_no_layer_warns():
+    with pytest.warns(UserWarning, match="'lmhead' in skip"):
+        quantops.nn.quantize_linears(mlp("cpu"), "fp8", skip=["lmhead", "2"])
+
+
+def test_the_state_of_another_format_is_refused():
+    (fp8, _), (int8, x) = (quantized_mlp("cpu", {"format": format}) for format in ("fp8", "int8"))
+    expected = int8(x).detach()
+    with pytest.raises(RuntimeError, match=r"0\.q to be torch\.int8"):
+        int8.load_state_dict(fp8.state_dict())
+    assert_same_bytes(int8(x).detach(), expected)
+
+
+def test_type_leaves_the_stored_bytes():
+    model, _ = quantized_mlp("cpu", {"format": "nvfp4"})
+    for converted, buffer in zip(
+        copy.deepcopy(model).type(torch.float32).buffers(), model.buffers(), strict=True
+    ):
+        assert_same_bytes(converted, buffer)
+
+
+def test_a_layer_takes_only_quantized_weights():
+    with pytest.raises(TypeError, match="a Quantized, got Tensor"):
+        quantops.nn.Linear(torch.ones(4, 32))

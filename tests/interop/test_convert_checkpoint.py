@@ -86,10 +86,38 @@ def test_joined_layers_share_a_global_scale_and_others_are_listed_and_kept(small
         assert all(stored[f"{name}.weight_global_scale"] == whole.global_scale for name in names)
         assert torch.equal(torch.cat([stored[f"{name}.weight_packed"] for name in names]), whole.q)
     ignored = json.loads((tmp_path / "target/config.json").read_text())["quantization_config"]["ignore"]
-    assert ignored == ["model.layers.0.mlp.down_proj", "model.layers.1.mlp.down_proj", "lm_head"]
+    assert ignored == [
+        "model.layers.0.mlp.down_proj",
+        "model.layers.1.mlp.down_proj",
+        "lm_head",
+        "model.embed_tokens",
+    ]
     for name in ignored:
         assert f"kept {name}:" in printed and torch.equal(stored[f"{name}.weight"], source[f"{name}.weight"])
     assert load(tmp_path / "target")(torch.tensor([[1, 2]])).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@torch.no_grad()
+def test_experts_are_converted_and_load(tmp_path, capsys, family, format):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size"), 64)
+    counts = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_experts_per_tok")
+    config = AutoConfig.for_model(family, **sizes, **dict.fromkeys(counts, 2), num_local_experts=3)
+    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(tmp_path / "source")
+    convert(tmp_path / "source", tmp_path / "target", "--format", format)
+    stored, model = tensors_in(tmp_path / "target"), load(tmp_path / "target")
+    name = "block_sparse_moe.experts.2.w2" if family == "mixtral" else "mlp.experts.2.down_proj"
+    expected = quantops.Quantized.from_checkpoint(stored, f"model.layers.1.{name}").dequantize()
+    source = tensors_in(tmp_path / "source")[f"model.layers.1.{name}.weight"]
+    assert (expected - source).norm() < 0.15 * source.norm()
+    if format == "nvfp4":
+        assert "ignores the global scales of experts" in capsys.readouterr().out
+        return
+    assert model(torch.tensor([[1, 2]])).logits.isfinite().all()
+    torch.testing.assert_close(model.model.layers[1].mlp.experts.down_proj[2].bfloat16(), expected)
 
 
 @pytest.mark.parametrize(

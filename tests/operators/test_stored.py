@@ -176,3 +176,36 @@ def test_what_has_no_single_reading_is_listed(found):
     assert all(
         f".{key} ({dtype}, {list(shape)})" in str(error.value) for key, (shape, dtype) in found.items()
     )
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")], ids=str)
+def test_the_found_global_scale_follows_the_finite_values_beside_one_that_is_not(device, value):
+    x = weights(device, 2, 64)
+    x[:, 0] = 0
+    expected = Quantized.from_float(x, "nvfp4").dequantize()
+    x[:, 0] = value
+    decoded = Quantized.from_float(x, "nvfp4").dequantize()
+    assert decoded[:, :16].isnan().all() and torch.equal(decoded[:, 16:], expected[:, 16:])
+
+
+def test_zeros_stay_zeros_under_the_found_global_scale(device):
+    assert (Quantized.from_float(torch.zeros(2, 32, device=device), "nvfp4").dequantize() == 0).all()
+
+
+def test_fp8_experts_with_a_scale_each(device):
+    q, scale = quantops.dynamic_quantize_symmetric(
+        weights(device, 3, 5, 32), [1, 2], out_dtype=torch.float8_e4m3fn
+    )
+    stored = Quantized.from_checkpoint({"up.weight": q, "up.weight_scale": scale.flatten()}, "up")
+    assert torch.equal(stored.dequantize(torch.float32), q.float() * scale.view(3, 1, 1))
+
+
+def test_to_takes_no_dtype():
+    with pytest.raises(TypeError, match="device"):
+        Quantized.from_float(torch.ones(2, 32), "fp8").to(torch.bfloat16)
+
+
+def test_linear_warns_of_a_flat_scale_that_may_be_swizzled(device):
+    q, scale = quantops.quantize_groups(weights(device, 128, 128), "mxfp4", layout="swizzled")
+    with pytest.warns(UserWarning, match="quantops::linear.*swizzled"):
+        quantops.linear(weights(device, 1, 128), q, scale, "mxfp4")

@@ -97,7 +97,7 @@ void linear(Call& call, const Tensor& x, const Tensor& q, const Tensor& scale, s
             int64_t tile_rows) {
   check_floats(call, "x", x, 1);
   const Stored weights =
-      checked_weights(call, x, q, scale, {format, group_size, "row", global_scale}, tile_rows);
+      checked_weights(call, x, q, scale, {format, group_size, std::nullopt, global_scale}, tile_rows);
   if (bias != nullptr) {
     check_dtype(call, "bias", bias->scalar_type(), {x.scalar_type(), at::kFloat});
     check_shape(call, "bias", *bias, {q.sym_size(0)});
