@@ -170,6 +170,13 @@ def test_a_constant_row_gives_the_bias_and_nan_fills_only_its_row(device, dtype)
     assert torch.equal(output[0], bias) and output[1].isnan().all() and output[2].isfinite().all()
 
 
+@each_dtype
+@pytest.mark.parametrize("width", [96, 250, 3072, 7168, 40000])
+def test_constant_rows_center_to_zero_where_one_over_the_width_is_inexact(device, dtype, width):
+    x = torch.arange(1, 64, dtype=dtype, device=device).unsqueeze(1).repeat(1, width)
+    assert not quantops.layer_norm(x, None, 1e-6).any()
+
+
 @each_norm
 @each_dtype
 def test_absent_operands_keep_negative_zero(device, dtype, operator):
