@@ -250,7 +250,7 @@ def _whole_headline(gpu: Results) -> str:
         *_at(gpu, "linear", 1)[1:2],
         *_at(gpu, "models", 1),
         *_at(gpu, "models", 8192),
-        *gpu.suite("models")[-1:],
+        *gpu.by_name("models").get("DiT block", {}).values(),
     ]
     rows = [
         (
