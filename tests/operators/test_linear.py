@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import quantops
+from tests.oracle.linear import SMALLEST_GLOBAL_SCALE
 from tests.support import data
 from tests.support.asserts import assert_same_bytes
 from tests.support.calls import call
@@ -142,6 +143,18 @@ def test_a_nan_scale_reaches_only_its_columns_and_calls_repeat(device, stored, t
     covered = torch.arange(300, device=device) // linear.arguments["tile_rows"] == 1
     (marked,) = linear.run()
     assert marked[:, covered].isnan().all() and torch.equal(marked[:, ~covered], clean[:, ~covered])
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_zero_weights_give_zero_down_to_the_smallest_global_scale(device, dtype, tokens):
+    largest = torch.full((1, 128), torch.finfo(torch.bfloat16).max, dtype=torch.bfloat16, device=device)
+    of_largest = quantops.calculate_nvfp4_global_scale(largest).amin()
+    assert of_largest >= SMALLEST_GLOBAL_SCALE
+    x = data.noise((tokens, 128), dtype, device)
+    for global_scale in (of_largest, torch.full_like(of_largest, SMALLEST_GLOBAL_SCALE)):
+        q, scale = quantops.quantize_groups(torch.zeros_like(largest), "nvfp4", global_scale=global_scale)
+        assert (quantops.linear(x, q, scale, "nvfp4", global_scale=global_scale) == 0).all()
 
 
 @pytest.mark.parametrize("dtype", data.FLOAT_DTYPES, ids=str)

@@ -8,6 +8,8 @@ from .floats import F32, ieee, widen
 from .groups import dequantize_groups
 from .tiles import dequantize_tiles
 
+SMALLEST_GLOBAL_SCALE = 2.0**-119
+
 
 def _are_within(values, low, high):
     sizes = np.abs(values)
@@ -30,5 +32,7 @@ def linear(x, q, scale, format, group_size=None, global_scale=None, bias=None, t
     is_promised = is_promised & _are_within(
         weights, max(float(info.smallest_normal), 2.0**-60), min(float(info.max), 2.0**50)
     )
+    if global_scale is not None:
+        is_promised = is_promised & (widen(global_scale).reshape(-1) >= SMALLEST_GLOBAL_SCALE)
     has_nan = np.isnan(values).any(-1)[..., None] | np.isnan(weights).any(-1)
     return Bounded(true, max(float(info.eps), 2.0**-18) * size, is_promised | has_nan, x.dtype)
