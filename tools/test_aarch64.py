@@ -17,6 +17,8 @@ from tools.target_torch import minor_name
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build/aarch64"
 COMPILER, EMULATOR, SYSROOT = "aarch64-linux-gnu-g++", "qemu-aarch64", "/usr/aarch64-linux-gnu"
+# On qemu 7.2's default processor, NumPy's matrix products are wrong, and the oracle with them.
+PROCESSOR = "neoverse-n1"
 PYTHON = "3.12"
 # Every operator against the oracle, then with flush-to-zero and the other roundings.
 TESTS = ["tests/test_kernel_shapes.py", "tests/rules/test_values.py", "tests/rules/test_float_modes.py"]
@@ -32,7 +34,8 @@ def emulated_python() -> tuple[Path, Path]:
         [sys.executable, "-m", "uv", "pip", "install", *target, "--target", site, *packages]
     )
     script = BUILD / "python"
-    script.write_text(f'#!/bin/sh\nexec {EMULATOR} -L {SYSROOT} {shlex.quote(f"{prefix}/bin/python")} "$@"\n')
+    command = shlex.join([EMULATOR, "-cpu", PROCESSOR, "-L", SYSROOT, f"{prefix}/bin/python"])
+    script.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     script.chmod(0o755)
     return script, site / "torch"
 
