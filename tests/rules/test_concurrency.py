@@ -62,6 +62,8 @@ def test_graph_replays_follow_their_inputs(sample):
 
 
 def capture_every_first_call():
+    # Before sm_80, `linear` uses cuBLAS, which torch cannot start during a capture.
+    torch.cuda.current_blas_handle()
     for sample in SAMPLES:
         capture_and_replay(sample, 6)
 
