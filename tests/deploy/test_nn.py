@@ -10,6 +10,8 @@ from torch import nn
 import quantops
 from tests.support.asserts import assert_same_bytes, relative_error
 
+from . import torchscript
+
 each_format = pytest.mark.parametrize(
     "options",
     [{"format": "nvfp4", "scale_rule": "search"}, {"format": "mxfp4"}, {"format": "fp8", "tile_rows": 16}],
@@ -51,7 +53,7 @@ def test_it_compiles_whole_and_exports(device, options):
     for run in (
         torch.compile(model, fullgraph=True),
         torch.export.load(file).module(),
-        torch.jit.script(model),
+        torchscript.script(model),
     ):
         for tokens in (x, x.repeat(3, 1)):
             assert_same_bytes(run(tokens), model(tokens))
