@@ -111,8 +111,8 @@ __device__ __forceinline__ float load_row_value(DType dtype, const char* address
   return value;
 }
 
-template <class Types, int N>
-__device__ __forceinline__ Floats<N> load_columns(DType dtype, const char* row, auto place) {
+template <class Types, int N, class Place>
+__device__ __forceinline__ Floats<N> load_columns(DType dtype, const char* row, Place place) {
   Floats<N> values = {};
   try_select(Types{}, dtype, [&]<class Type>(Type) {
     values = Chunk<Type, N>::load(row + byte_offset<Type>(place.col), place).widen();

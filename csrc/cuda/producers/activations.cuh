@@ -22,8 +22,8 @@ struct Activate : Reader<T, Rows> {
   explicit Activate(const producers::Activate& given)
       : Reader<T, Rows>{Rows(given.x)}, function(given.function) {}
 
-  template <int N>
-  __device__ __forceinline__ Chunk<T, N> compute(const Chunk<T, N>& fetched, auto) const {
+  template <int N, class Place>
+  __device__ __forceinline__ Chunk<T, N> compute(const Chunk<T, N>& fetched, Place) const {
     Floats<N> values = fetched.widen();
     with_function(Functions{}, function, [&]<class Function>(Function) {
       for (float& value : values.at) value = Function::apply(value);
@@ -65,8 +65,8 @@ struct Gated {
             Chunk<T, N>::load(address + byte_offset<T>(is_interleaved() ? N : cols_to_up), second)};
   }
 
-  template <int N>
-  __device__ __forceinline__ Chunk<T, N> compute(const ChunkPair<T, N>& fetched, auto) const {
+  template <int N, class Place>
+  __device__ __forceinline__ Chunk<T, N> compute(const ChunkPair<T, N>& fetched, Place) const {
     Chunk<T, N> result = {};
     with_function(Functions{}, function,
                   [&]<class Function>(Function) { result = apply<Function>(fetched); });

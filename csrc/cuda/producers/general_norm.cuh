@@ -115,9 +115,9 @@ struct GeneralNorm {
   }
 
   // Each branch takes all of a thread's chunks, so that their loads are in flight together.
-  template <int N, int Chunks>
+  template <int N, int Chunks, class PlaceOf, class Combine>
   static __device__ __forceinline__ void apply(const Broadcast& operand, Floats<N> (&values)[Chunks],
-                                               auto place_of, auto combine) {
+                                               PlaceOf place_of, Combine combine) {
     if (!operand.is_present()) return;
     const auto by_column = [&]<class Type>(Type) {
       unrolled<Chunks>([&](int j) {
