@@ -11,7 +11,7 @@ TORCH ?= torch==2.13.0
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
-PYTEST := $(BIN)/python -m pytest -q -n auto
+PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
 CXX_FILES = $(shell find csrc include examples tests benchmarks -regex '.*\.\(h\|cpp\|cuh?\)')
 # An environment that borrows $(PYTHON)'s torch sees its other packages too, and needs their programs.
 export PATH := $(BIN):$(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$(PATH)

@@ -18,6 +18,7 @@ MARKERS = {
     "sm_90_code": "reads the library's sm_90 machine code; deselected for a build without any",
     "interop": "compares with the libraries in tools/requirements/interop.txt; some tests download a model",
     "huge": "more than 2^32 elements and up to 30 GB of GPU memory; runs only with -m huge, in one process",
+    "slow": "compiles each operator on its own with symbolic sizes, which takes minutes; CI leaves these out",
     "sanitize": "small calls that reach every kernel, for compute-sanitizer and ASan",
 }
 

@@ -1,6 +1,6 @@
-"""One rank of test_distributed.py. It runs every check, and writes what each found to a JSON file.
+"""One rank of test_distributed.py. It runs a group of checks, and writes what each found to a JSON file.
 
-Usage: python -m tests.deploy.distributed_worker FOLDER DEVICE RANKS RANK
+Usage: python -m tests.deploy.distributed_worker CHECKS FOLDER DEVICE RANKS RANK
 """
 
 import json
@@ -311,7 +311,15 @@ def check_misuse(mesh):
         torch.ops.quantops.relu2.out(x, output=DTensor.from_local(ones, mesh, [Partial()]))
 
 
-def checks(ranks):
+def dynamic_size_checks():
+    cuts = [(sample, -2, EVEN) for sample in FIRST_SAMPLES]
+    cuts += [(sample, *DYNAMIC_CUTS[str(sample)]) for sample in SAMPLES if str(sample) in DYNAMIC_CUTS]
+    # A compilation takes a second or two, and one rank has no cuts to get wrong.
+    for sample, dim, shapes in cuts if dist.get_world_size() > 1 else cuts[::8]:
+        yield f"dynamic {dim} {sample}", partial(check_dynamic_sizes, sample=sample, dim=dim, shapes=shapes)
+
+
+def placement_checks():
     for sample in SAMPLES:
         yield f"rows {sample}", partial(check_sharded, sample=sample, dim=-2, rows=256)
         yield f"outermost {sample}", partial(check_sharded, sample=sample, dim=0, rows=7)
@@ -319,11 +327,6 @@ def checks(ranks):
         yield f"split groups {sample}", partial(check_sharded, sample=sample, dim=-1, rows=6, width=160)
         for shift in range(3):
             yield f"mixed {shift} {sample}", partial(check_mixed_placements, sample=sample, shift=shift)
-    cuts = [(sample, -2, EVEN) for sample in FIRST_SAMPLES]
-    cuts += [(sample, *DYNAMIC_CUTS[str(sample)]) for sample in SAMPLES if str(sample) in DYNAMIC_CUTS]
-    # A compilation takes a second or two, and one rank has no cuts to get wrong.
-    for sample, dim, shapes in cuts if ranks > 1 else cuts[::8]:
-        yield f"dynamic {dim} {sample}", partial(check_dynamic_sizes, sample=sample, dim=dim, shapes=shapes)
     for index in range(2):
         yield f"gradients of result {index}", partial(check_gradients_of_one_result, index=index)
     for sample in samples_of(*DIFFERENTIABLE):
@@ -352,7 +355,10 @@ def checks(ranks):
         yield check.__name__, check
 
 
-def main(folder, device, ranks, rank):
+CHECKS = {"placements": placement_checks, "dynamic_sizes": dynamic_size_checks}
+
+
+def main(checks, folder, device, ranks, rank):
     if device == "cuda":
         torch.cuda.set_device(rank)
     store = dist.FileStore(str(folder / "store"), ranks)
@@ -361,7 +367,7 @@ def main(folder, device, ranks, rank):
     )
     mesh = init_device_mesh(device, (ranks,))
     outcomes = {}
-    for name, check in checks(ranks):
+    for name, check in checks():
         try:
             outcomes[name] = {"collectives": check(mesh)}
         except (Exception, pytest.fail.Exception):  # noqa: BLE001 (the test reports it)
@@ -371,4 +377,4 @@ def main(folder, device, ranks, rank):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4]))
+    main(CHECKS[sys.argv[1]], Path(sys.argv[2]), sys.argv[3], int(sys.argv[4]), int(sys.argv[5]))

@@ -38,7 +38,8 @@ def test_every_operator_declares_its_sharding():
     assert set(SHARDINGS) == {overload.overloadpacket.__name__ for overload in overloads()}
 
 
-def run_ranks(folder, device, count):
+def run_ranks(checks, folder, device, count):
+    """Fails if a check did, and returns each rank's outcomes."""
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
@@ -46,7 +47,7 @@ def run_ranks(folder, device, count):
     }
     if device == "cpu":
         environment["CUDA_VISIBLE_DEVICES"] = ""
-    command = [sys.executable, "-m", "tests.deploy.distributed_worker", folder, device, str(count)]
+    command = [sys.executable, "-m", "tests.deploy.distributed_worker", checks, folder, device, str(count)]
     ranks = [
         subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[2], env=environment)
         for rank in range(count)
@@ -56,19 +57,30 @@ def run_ranks(folder, device, count):
     finally:
         for rank in ranks:
             rank.kill()
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(count)]
+    found = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(count)]
+    for outcomes in found:
+        errors = {name: outcome["error"] for name, outcome in outcomes.items() if "error" in outcome}
+        assert not errors, f"{list(errors)} failed, the first with\n{next(iter(errors.values()))}"
+    return found
 
 
-@pytest.mark.parametrize(
+each_backend = pytest.mark.parametrize(
     ("device_type", "ranks"),
     [pytest.param("cpu", 2, id="gloo"), pytest.param("cuda", 1, id="nccl", marks=pytest.mark.cuda)],
 )
+
+
+@each_backend
 def test_every_operator_under_every_placement(tmp_path, device_type, ranks):
     local = [f"rows {sample}" for sample in SAMPLES if rows_are_independent(sample)]
     local += [f"columns {sample}" for sample in SAMPLES if column_groups_are_independent(sample)]
-    for outcomes in run_ranks(tmp_path, device_type, ranks):
-        errors = {name: outcome["error"] for name, outcome in outcomes.items() if "error" in outcome}
-        assert not errors, f"{list(errors)} failed, the first with\n{next(iter(errors.values()))}"
+    for outcomes in run_ranks("placements", tmp_path, device_type, ranks):
         assert [name for name in local if outcomes[name]["collectives"]] == []
         # The counter does see collectives: a scale for the whole tensor needs one.
         assert ranks == 1 or outcomes["rows dynamic_quantize_symmetric-tensor"]["collectives"] > 0
+
+
+@pytest.mark.slow
+@each_backend
+def test_one_compilation_serves_every_size_of_shard(tmp_path, device_type, ranks):
+    assert all(run_ranks("dynamic_sizes", tmp_path, device_type, ranks))

@@ -21,6 +21,7 @@ def compile_dynamic(function):
     return torch.compile(function, backend=counter, fullgraph=True, dynamic=True), counter
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", SAMPLES, ids=str)
 def test_one_compilation_serves_every_shape(device, sample):
     allocating = [] if sample.operator in MUTATING else [Program((sample,), namespace=ALIASES)]
@@ -31,6 +32,7 @@ def test_one_compilation_serves_every_shape(device, sample):
         assert counter.frame_count == 1, program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sample", samples_of(*DIFFERENTIABLE), ids=str)
 def test_one_compilation_serves_every_shape_of_gradient(device, sample):
     program = Program((sample,))

@@ -39,7 +39,8 @@ def test_large_input(device, dtype):
 def test_a_row_sums_in_one_order_whatever_its_batch_sink_and_alignment(device, dtype):
     # Float32 output shows a sum that is one ulp off; 16-bit output needs many elements to show it.
     for width in WIDTHS:
-        x, _, weight = operands((max(2, min(4097, 2**22 // width)), width), dtype, device)
+        x = data.noise((max(2, min(4097, 2**22 // width)), width), dtype, device, 1)
+        weight = data.noise((width,), dtype, device, 3)
         batch = quantops.rms_norm(x, weight, 1e-6)
         for rows in (slice(-1, None), slice(0, 17)):
             assert_same_bytes(quantops.rms_norm(x[rows], weight, 1e-6), batch[rows], f"width {width}")
