@@ -12,8 +12,9 @@ load()
 forward_warnings()
 
 from quantops import nn  # noqa: E402
-from quantops._activations import act, act_and_mul, act_and_mul_quantize, act_quantize  # noqa: E402
-from quantops._formats import (  # noqa: E402
+from quantops._quantized import Quantized  # noqa: E402
+from quantops.ops.activations import act, act_and_mul, act_and_mul_quantize, act_quantize  # noqa: E402
+from quantops.ops.formats import (  # noqa: E402
     convert_layout,
     dequantize_groups,
     dequantize_tiles,
@@ -22,8 +23,8 @@ from quantops._formats import (  # noqa: E402
     quantize_groups,
     quantize_tiles,
 )
-from quantops._linear import linear  # noqa: E402
-from quantops._norms import (  # noqa: E402
+from quantops.ops.linear import linear  # noqa: E402
+from quantops.ops.norms import (  # noqa: E402
     add_layer_norm,
     add_layer_norm_quantize,
     add_rms_norm,
@@ -33,9 +34,8 @@ from quantops._norms import (  # noqa: E402
     rms_norm,
     rms_norm_quantize,
 )
-from quantops._quantized import Quantized  # noqa: E402
-from quantops._rope import qk_norm_rope, rope  # noqa: E402
-from quantops._sglang import (  # noqa: E402
+from quantops.ops.rope import qk_norm_rope, rope  # noqa: E402
+from quantops.ops.sglang import (  # noqa: E402
     SUPPORTED_ACTIVATIONS,
     SUPPORTED_UNARY_ACTIVATIONS,
     can_use_residual_gate_add_cuda,
@@ -50,14 +50,14 @@ from quantops._sglang import (  # noqa: E402
     run_unary_activation,
     silu_and_mul,
 )
-from quantops._tensor_cast import (  # noqa: E402
+from quantops.ops.tensor_cast import (  # noqa: E402
     dequantize,
     dynamic_quantize_asymmetric,
     dynamic_quantize_mxfp4,
     dynamic_quantize_symmetric,
     quantize,
 )
-from quantops._tensorrt_llm import calculate_nvfp4_global_scale, fp4_dequantize, fp4_quantize  # noqa: E402
+from quantops.ops.tensorrt_llm import calculate_nvfp4_global_scale, fp4_dequantize, fp4_quantize  # noqa: E402
 
 __all__ = [
     "SUPPORTED_ACTIVATIONS",

@@ -9,16 +9,15 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from quantops import _info
-from quantops._checkpoints import read_weight
-from quantops._formats import (
+from quantops.checkpoints.reading import read_weight
+from quantops.ops.formats import (
     convert_layout,
     dequantize_groups,
     dequantize_tiles,
     quantize_groups,
     quantize_tiles,
 )
-from quantops._names import Format, Layout, ScaleRule
-from quantops._tensorrt_llm import calculate_nvfp4_global_scale
+from quantops.ops.names import Format, Layout, ScaleRule
 
 _FORMATS = _info.formats()
 _TENSORS = ("q", "scale", "global_scale")
@@ -28,7 +27,8 @@ def _global_scale_of(x: Tensor) -> Tensor:
     """Values that are not finite are left out, so that they mark only their own groups."""
     if x.numel() == 0:
         return x.new_ones((), dtype=torch.float32)
-    return calculate_nvfp4_global_scale(x.nan_to_num(0, 0, 0).reshape(-1, x.shape[-1])).amin()
+    rows = x.nan_to_num(0, 0, 0).reshape(-1, x.shape[-1])
+    return torch.ops.quantops.calculate_nvfp4_global_scale(rows).amin()
 
 
 def _tile_cols(group_size: int, width: int) -> int:

@@ -22,7 +22,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.fx.experimental import _config as shape_config
 
 import quantops.distributed
-from quantops._sharding import SHARDINGS
+from quantops.distributed.sharding import SHARDINGS
 from tests.support.asserts import assert_same_results
 from tests.support.calls import MUTATING, as_tuple
 from tests.support.catalog import DIFFERENTIABLE, FIRST_SAMPLES, ROTARY, SAMPLES, samples_of

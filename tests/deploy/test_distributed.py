@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from quantops._registry import overloads
-from quantops._sharding import SHARDINGS
+from quantops.distributed.sharding import SHARDINGS
 from tests.support.catalog import SAMPLES
 
 

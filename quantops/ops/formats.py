@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from quantops._checks import check_dtype
-from quantops._names import Format, Layout, ScaleRule
+from quantops.ops.checks import check_dtype
+from quantops.ops.names import Format, Layout, ScaleRule
 
 
 def quantize_groups(

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from quantops._sharding import SHARDINGS, Sharding
+from quantops.distributed.sharding import SHARDINGS, Sharding
 
 # One value for each row. `quantops.distributed` shapes these to broadcast to [..., 1].
 PER_ROW = ("expert_ids", "global_scale", "globalScale")

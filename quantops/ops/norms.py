@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from quantops._names import Format, Layout, ScaleRule
+from quantops.ops.names import Format, Layout, ScaleRule
 
 
 def rms_norm(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from quantops._names import Format
+from quantops.ops.names import Format
 
 
 def linear(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from quantops._names import Activation, Format, GatedActivation, Layout, ScaleRule
+from quantops.ops.names import Activation, Format, GatedActivation, Layout, ScaleRule
 
 
 def act(x: Tensor, activation: Activation) -> Tensor:

@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantops._linear import linear
-from quantops._names import Format, ScaleRule
 from quantops._quantized import Quantized
-
-__all__ = ["Linear", "quantize_linears"]
+from quantops.ops.linear import linear
+from quantops.ops.names import Format, ScaleRule
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 

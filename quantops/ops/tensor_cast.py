@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from quantops._checks import check_dtype
+from quantops.ops.checks import check_dtype
 
 
 def quantize(

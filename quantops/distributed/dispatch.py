@@ -1,9 +1,4 @@
-"""Importing this module lets every operator, and its `.out` form, take DTensors.
-
-A call keeps the sharding of its first argument wherever the shards can be worked on independently, and
-gathers that argument along the other mesh dimensions. The result has the unsharded call's bytes either
-way. A plain tensor among the inputs counts as replicated.
-"""
+"""Runs an operator on DTensors: places each argument, calls it on the local shards, and wraps the results."""
 
 import math
 from collections.abc import Sequence
@@ -15,10 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from torch.utils._python_dispatch import _disable_current_modes
 
-from quantops._cuts import PER_ROW, ROW_COUNTS, Call, shard_edges
 from quantops._registry import overloads, register_rule
-
-__all__: list[str] = []
+from quantops.distributed.cuts import PER_ROW, ROW_COUNTS, Call, shard_edges
 
 _Operator = torch._ops.OpOverload
 _SORTED_ROWS = ("sorted_token_ids", "num_tokens_post_padded")
@@ -189,5 +182,6 @@ def _run(_: type, operator: _Operator, types: Any, args: Sequence[Any], kwargs: 
     return results if len(results) > 1 else results[0]
 
 
-for _overload in overloads():
-    register_rule(_overload, DTensor, _run)
+def register_rules() -> None:
+    for overload in overloads():
+        register_rule(overload, DTensor, _run)

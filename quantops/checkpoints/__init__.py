@@ -1,0 +1,1 @@
+"""Reads the quantized weights that other projects store."""

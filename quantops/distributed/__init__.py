@@ -1,0 +1,12 @@
+"""Importing this module lets every operator, and its `.out` form, take DTensors.
+
+A call keeps the sharding of its first argument wherever the shards can be worked on independently, and
+gathers that argument along the other mesh dimensions. The result has the unsharded call's bytes either
+way. A plain tensor among the inputs counts as replicated.
+"""
+
+from quantops.distributed.dispatch import register_rules
+
+__all__: list[str] = []
+
+register_rules()

@@ -1,0 +1,5 @@
+"""Layers whose weights stay quantized, and swapping them into a model."""
+
+from quantops.nn.linear import Linear, quantize_linears
+
+__all__ = ["Linear", "quantize_linears"]
