@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from quantops import _info
-from quantops.checkpoints.reading import read_weight
+from quantops.checkpoints import Tensors, read_weight
 from quantops.ops.formats import (
     convert_layout,
     dequantize_groups,
@@ -115,9 +115,15 @@ class Quantized:
         )
 
     @classmethod
-    def from_checkpoint(cls, tensors: Mapping[str, Tensor], prefix: str) -> "Quantized":
-        """The weight named `prefix`, as compressed-tensors, ModelOpt, DeepSeek, Qwen or gpt-oss stores it."""
-        return cls(**read_weight(tensors, prefix))
+    def from_checkpoint(
+        cls, tensors: Tensors, prefix: str, config: Mapping[str, Any] | None = None
+    ) -> "Quantized":
+        """The weight named `prefix` among a checkpoint's `tensors`, which may be an open safetensors file.
+
+        `config` is the checkpoint's `quantization_config`. Without it, this reads only what keys, dtypes and
+        shapes settle.
+        """
+        return cls(**read_weight(tensors, prefix, config))
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype

@@ -20,6 +20,7 @@ _TILE = 128
 
 # Arguments of Quantized.
 Reading = dict[str, Any]
+Tensors = Mapping[str, Tensor]
 
 
 def _tile_count(size: int) -> int:
@@ -108,7 +109,7 @@ def _readings(found: dict[str, Tensor]) -> list[Reading | None]:
     return []
 
 
-def read_weight(tensors: Mapping[str, Tensor], prefix: str) -> Reading:
+def read_weight(tensors: Tensors, prefix: str, config: Mapping[str, Any] | None) -> Reading:
     keys = (*_CODES, *_SCALES, *_GLOBAL_SCALES, *_UNSUPPORTED)
     found = {key: tensors[prefix + key] for key in keys if prefix + key in tensors}
     readings = [reading for reading in _readings(found) if reading]

@@ -1,1 +1,1 @@
-"""The operators as typed Python functions, and under other libraries' signatures. `quantops` exports them all."""
+"""The operators as typed Python functions, and under the signatures of other libraries."""
