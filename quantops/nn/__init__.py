@@ -1,5 +1,6 @@
 """Layers whose weights stay quantized, and swapping them into a model."""
 
-from quantops.nn.linear import Linear, quantize_linears
+from quantops.nn.linear import Linear
+from quantops.nn.swapping import quantize_linears
 
 __all__ = ["Linear", "quantize_linears"]

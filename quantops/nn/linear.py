@@ -1,34 +1,36 @@
-"""Linear layers whose weights stay quantized."""
+"""The linear layer whose weight stays quantized."""
 
-import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from quantops._quantized import Quantized
-from quantops.ops.linear import linear
-from quantops.ops.names import Format, ScaleRule
+from quantops.nn.saving import refuse_if_saving_pretrained
+from quantops.nn.stored import StoredParameter
+from quantops.nn.weight import QuantizedWeight, autocast, refuse_write
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_STORED = ("q", "scale", "global_scale")
 
 
-class Linear(torch.nn.Module):
+class Linear(torch.nn.Linear):
     """`torch.nn.Linear` for a `Quantized` weight of `[out_features, in_features]`.
 
-    Its buffers are `q`, `scale` and, for NVFP4, `global_scale`. A change of dtype touches only the bias.
+    It copies the weight's tensors into the frozen parameters `q`, `scale` and, for NVFP4, `global_scale`.
+    A change of dtype leaves their bytes alone. `weight` reads as the decoded values, and cannot be written.
     """
 
-    __jit_unused_properties__ = ("weight",)
+    __module__ = "quantops.nn"  # as pickles name it
+    __jit_unused_properties__ = ("weight", "_tied_weights_keys")  # type: ignore[assignment]
 
     q: Tensor
     scale: Tensor
     global_scale: Tensor | None
 
     def __init__(self, weight: Quantized, bias: Tensor | None = None) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
         if not isinstance(weight, Quantized):
             raise TypeError(
                 f"quantops.nn.Linear: expected weight to be a Quantized, got {type(weight).__name__}"
@@ -43,127 +45,107 @@ class Linear(torch.nn.Module):
         self.out_features, self.in_features = weight.shape
         self.format, self.group_size, self.tile_rows = weight.format, weight.group_size, weight.tile_rows
         self.weight_dtype = weight.dtype
-        self.register_buffer("q", weight.q)
-        self.register_buffer("scale", weight.scale)
-        self.register_buffer("global_scale", weight.global_scale)
-        if bias is not None and not isinstance(bias, torch.nn.Parameter):
-            bias = torch.nn.Parameter(bias, bias.requires_grad)
-        self.bias = bias
+        if bias is not None and not isinstance(bias, Parameter):
+            bias = Parameter(bias.detach().clone(), bias.requires_grad)
+        # The bias comes first, for code that takes a module's dtype from its first parameter.
+        self.register_parameter("bias", bias)
+        self._store(weight.q, weight.scale, weight.global_scale)
 
-    @property
-    def weight(self) -> Quantized:
-        return Quantized(
-            self.q,
-            self.scale,
-            self.format,
-            self.group_size,
-            self.tile_rows,
-            "row",
-            self.global_scale,
-            self.weight_dtype,
+    def _store(self, q: Tensor, scale: Tensor, global_scale: Tensor | None) -> None:
+        # Loading writes in place, so without copies it would change whatever else holds these tensors.
+        for name, tensor in zip(_STORED, (q, scale, global_scale), strict=True):
+            self.register_parameter(name, None if tensor is None else Parameter(tensor.detach().clone(), False))
+        self.q_dtype, self.scale_dtype = q.dtype, scale.dtype
+        self._mark_stored()
+
+    def _mark_stored(self) -> None:
+        """torch makes ordinary parameters when it unpickles, assigns, or moves to or from "meta"."""
+        for name in _STORED:
+            if type(parameter := self._parameters[name]) is Parameter:
+                self._parameters[name] = StoredParameter(parameter)
+
+    def forward(self, input: Tensor) -> Tensor:
+        q, scale = self.q, self.scale
+        if q.dtype != self.q_dtype or scale.dtype != self.scale_dtype:
+            self._refuse_cast()
+        x, bias = autocast(input, self.bias)
+        return torch.ops.quantops.linear(
+            x, q, scale, self.format, self.group_size, self.global_scale, bias, self.tile_rows
         )
 
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(
-            x, self.q, self.scale, self.format, self.group_size, self.global_scale, self.bias, self.tile_rows
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        q, scale = self.q, self.scale
+        if q.dtype != self.q_dtype or scale.dtype != self.scale_dtype:
+            self._refuse_cast()
+        return QuantizedWeight(
+            q, scale, self.global_scale, self.format, self.group_size, self.tile_rows, self.weight_dtype
+        )
+
+    def _refuse_cast(self) -> None:
+        raise RuntimeError(
+            f"quantops.nn.Linear: q and scale were cast from {self.q_dtype} and {self.scale_dtype} to "
+            f"{self.q.dtype} and {self.scale.dtype}, which changes the weight. Load the state without a "
+            "dtype, and then call model.to(dtype)."
         )
 
     def extra_repr(self) -> str:
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, format={self.format}"
+        return f"{super().extra_repr()}, format={self.format}"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        # peft gives a layer its own weight back when it unloads an adapter.
+        elif not (isinstance(value, QuantizedWeight) and value.q is self.q):
+            refuse_write()
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        if name == "weight":
+            refuse_write()
+        super().register_parameter(name, param)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        stored = [self._parameters[name] for name in _STORED]
+
+        def keeping_bytes(tensor: Tensor) -> Tensor:
+            # `.type(dtype)` converts every parameter, without asking whether it is floating point.
+            moved = fn(tensor)
+            was_cast = moved.dtype != tensor.dtype and any(tensor is each for each in stored)
+            return tensor.to(moved.device) if was_cast else moved
+
+        self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype, device=self.q.device)).dtype
+        super()._apply(keeping_bytes, recurse)
+        self._mark_stored()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "q" in self._buffers:  # pickled by version 0.2
+            self.register_parameter("bias", self.__dict__.pop("bias", self._parameters.get("bias")))
+            self._store(*(self._buffers.pop(name) for name in _STORED))  # type: ignore[arg-type]
+        self._mark_stored()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        if prefix + "weight" in state_dict:
+            raise RuntimeError(
+                f"quantops.nn.Linear: the state has a float {prefix}weight, but that layer is quantized. "
+                f"Load the state before quantize_linears, or name '{prefix[:-1]}' in its skip."
+            )
         # Loading would convert another format's codes and scales as numbers.
-        for name, buffer in self.named_buffers():
-            if (dtype := state_dict.get(prefix + name, buffer).dtype) != buffer.dtype:
+        for name, expected in zip(_STORED, (self.q_dtype, self.scale_dtype, torch.float32), strict=True):
+            if prefix + name in state_dict and (dtype := state_dict[prefix + name].dtype) != expected:
                 raise RuntimeError(
-                    f"quantops.nn.Linear: expected {prefix}{name} to be {buffer.dtype} "
+                    f"quantops.nn.Linear: expected {prefix}{name} to be {expected} "
                     f"for format '{self.format}', got {dtype}"
                 )
         super()._load_from_state_dict(state_dict, prefix, *others)
+        self._mark_stored()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        # `.to(dtype)` would convert float codes and scales as numbers, so they pass as integers.
-        def keeping_bytes(tensor: Tensor) -> Tensor:
-            if not any(tensor is buffer for buffer in self.buffers()):
-                return fn(tensor)
-            integers = tensor.view(_INTEGERS[tensor.element_size()])
-            moved = fn(integers)
-            # `.type(dtype)` converts even integers.
-            return (moved if moved.dtype == integers.dtype else integers.to(moved.device)).view(tensor.dtype)
+    def _save_to_state_dict(self, *args: Any) -> None:
+        refuse_if_saving_pretrained()
+        super()._save_to_state_dict(*args)
 
-        self.weight_dtype = fn(self.q.new_empty(0, dtype=self.weight_dtype)).dtype
-        return super()._apply(keeping_bytes, recurse)
-
-
-def _replaceable(model: torch.nn.Module, skip: list[str]) -> list[str]:
-    def memory_of(tensor: Tensor) -> int:
-        return tensor.data_ptr() or id(tensor)
-
-    owners = Counter(
-        memory_of(each) for module in model.modules() for each in module.parameters(recurse=False)
-    )
-    # The owner of a subclass may read its weight directly, as MultiheadAttention does.
-    layers = {
-        name: each
-        for name, each in model.named_modules(remove_duplicate=False)
-        if type(each) is torch.nn.Linear
-    }
-    skipped = []
-    for ending in skip:
-        if not (named := [layer for name, layer in layers.items() if f".{name}".endswith(f".{ending}")]):
-            warnings.warn(f"quantops.nn.quantize_linears: '{ending}' in skip names no Linear", stacklevel=3)
-        skipped += named
-    return [
-        name
-        for name, layer in layers.items()
-        if layer not in skipped and owners[memory_of(layer.weight)] <= 1
-    ]
-
-
-def quantize_linears(
-    model: torch.nn.Module,
-    format: Format,
-    group_size: int | None = None,
-    scale_rule: ScaleRule | None = None,
-    tile_rows: int = 1,
-    skip: Iterable[str] = (),
-) -> list[str]:
-    """Replace the model's `torch.nn.Linear` layers in place, and return their names.
-
-    A layer stays if it shares its weight with another module, or if `skip` has its name or the last parts
-    of that. If the format cannot hold some layer, this raises before any is changed.
-    """
-
-    def quantized(weight: Tensor) -> Quantized:
-        return Quantized.from_float(weight.detach(), format, group_size, "row", scale_rule, None, tile_rows)
-
-    def layer_named(name: str) -> Any:
-        return model.get_submodule(name)
-
-    names = _replaceable(model, [skip] if isinstance(skip, str) else list(skip))
-    if "" in names:
-        raise RuntimeError(
-            "quantops.nn.quantize_linears: expected a module that holds layers, got a bare Linear"
-        )
-    problems: dict[str, list[str]] = {}
-    for name in names:
-        try:
-            quantized(layer_named(name).weight.to("meta"))
-        except RuntimeError as error:
-            problems.setdefault(str(error), []).append(name)
-    if problems:
-        listed = "; ".join(f"{', '.join(layers)} ({problem})" for problem, layers in problems.items())
-        raise RuntimeError(
-            f"quantops.nn.quantize_linears: changed nothing, because it cannot quantize {listed}"
-        )
-
-    # Layers are looked up one by one, so that each float weight is freed before the next is quantized.
-    identities = [id(layer_named(name)) for name in names]
-    replacements: dict[int, Linear] = {}
-    for name, identity in zip(names, identities, strict=True):
-        if identity not in replacements:
-            layer = layer_named(name)
-            replacements[identity] = Linear(quantized(layer.weight), layer.bias).train(layer.training)
-        model.set_submodule(name, replacements[identity])
-    return names
+    @property
+    def _tied_weights_keys(self) -> None:
+        """transformers' `save_pretrained` reads this of every module, even if it is handed the state."""
+        refuse_if_saving_pretrained()

@@ -1,0 +1,97 @@
+"""Putting quantized layers in the place of a model's float ones."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from quantops._quantized import Quantized
+from quantops.nn.linear import Linear
+from quantops.nn.saving import guard_save_pretrained
+from quantops.nn.selection import Selection, is_conv1d
+from quantops.ops.names import Format, ScaleRule
+
+
+def _matrix_of(layer: Any) -> Tensor:
+    weight: Tensor = layer.weight.detach()
+    return weight.T if is_conv1d(layer) else weight
+
+
+def _is_offloaded(model: Module, name: str) -> bool:
+    """Whether a hook on the layer, or on a module above it, holds the layer's true weight."""
+    parts = name.split(".")
+    path = [model.get_submodule(".".join(parts[:length])) for length in range(len(parts) + 1)]
+    if _matrix_of(path[-1]).is_meta and any(hasattr(module, "_hf_hook") for module in path):
+        return True
+    registries = (vars(module).get("_diffusers_hook") for module in path)
+    return any(registry and registry.get_hook("group_offloading") for registry in registries)
+
+
+def _replacement(layer: Any, weight: Quantized) -> Linear:
+    replacement = Linear(weight, layer.bias)
+    # It takes over the very dictionaries of hooks, so that their handles still remove them.
+    own = {"_parameters", "_buffers", "_modules", "forward", "_old_forward", "_hf_hook", "_compiled_call_impl"}
+    own |= vars(replacement).keys() - vars(Module()).keys()
+    vars(replacement).update({key: value for key, value in vars(layer).items() if key not in own})
+    if hasattr(layer, "_hf_hook"):
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(replacement, layer._hf_hook)
+    return replacement
+
+
+def quantize_linears(
+    model: Module,
+    format: Format,
+    group_size: int | None = None,
+    scale_rule: ScaleRule | None = None,
+    tile_rows: int = 1,
+    skip: Iterable[str] = (),
+) -> list[str]:
+    """Replace the model's `torch.nn.Linear` and GPT-2 `Conv1D` layers in place, and return their names.
+
+    Adapters, tied weights and layers that do more than multiply are not quantized, and neither is anything
+    under a name in `skip`. Such a name may be the last parts of a full one, and may be a glob.
+    If some layer is offloaded, or the format cannot hold it, this raises before any is changed.
+    """
+
+    def quantized(weight: Tensor) -> Quantized:
+        return Quantized.from_float(weight, format, group_size, "row", scale_rule, None, tile_rows)
+
+    selection = Selection(model, [skip] if isinstance(skip, str) else list(skip))
+    names = selection.names
+    if "" in names:
+        raise RuntimeError(
+            "quantops.nn.quantize_linears: expected a module that holds layers, got a bare Linear"
+        )
+    problems: dict[str, list[str]] = {}
+    for name in names:
+        if _is_offloaded(model, name):
+            problems.setdefault("the weight is offloaded: quantize first, and then offload", []).append(name)
+        try:
+            quantized(_matrix_of(model.get_submodule(name)).to("meta"))
+        except RuntimeError as error:
+            problems.setdefault(str(error), []).append(name)
+    if problems:
+        listed = "; ".join(f"{', '.join(layers)} ({problem})" for problem, layers in problems.items())
+        raise RuntimeError(
+            f"quantops.nn.quantize_linears: changed nothing, because it cannot quantize {listed}"
+        )
+    selection.warn_if_much_is_left()
+
+    if names:
+        guard_save_pretrained(model)
+    # Layers are looked up one by one, so that each float weight is freed before the next is quantized.
+    identities = [id(model.get_submodule(name)) for name in names]
+    replacements: dict[int, Linear] = {}
+    for name, identity in zip(names, identities, strict=True):
+        if identity not in replacements:
+            layer = model.get_submodule(name)
+            replacements[identity] = _replacement(layer, quantized(_matrix_of(layer)))
+        model.set_submodule(name, replacements[identity])
+        # An adapter that wraps a `Conv1D` has to learn that its weight is now `[N, K]`.
+        owner = vars(model.get_submodule(name.rpartition(".")[0]))
+        if name.endswith("base_layer") and owner.get("fan_in_fan_out"):
+            owner["fan_in_fan_out"] = False
+    return names
