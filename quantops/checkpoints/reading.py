@@ -1,125 +1,137 @@
-"""Tells from its keys, dtypes and shapes how a checkpoint stores a weight."""
+"""Chooses the convention that a weight is stored in, and makes sure that no tensor of it goes unread."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
-_CODES = (".weight_packed", ".weight", "_blocks")
-_SCALES = (".weight_scale", ".weight_scale_inv", "_scales")
-_GLOBAL_SCALES = (".weight_global_scale", ".weight_scale_2")
-# These change the values in ways that no format here has.
-_UNSUPPORTED = (".weight_zero_point", ".weight_g_idx", ".pre_quant_scale")
+from quantops.checkpoints import (
+    bfl,
+    comfyui,
+    compressed_tensors,
+    deepseek,
+    fbgemm,
+    gpt_oss,
+    mistral,
+    modelopt,
+    quark,
+    without_config,
+)
+from quantops.checkpoints.elements import has_any
+from quantops.checkpoints.stored import Config, Reading, StoredWeight, Tensors, Unreadable, unsupported
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_E8M0 = (torch.uint8, torch.float8_e8m0fnu)
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_FP4 = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
-_TILE = 128
+Reader = Callable[[StoredWeight, Config], Reading]
 
-# Arguments of Quantized.
-Reading = dict[str, Any]
-Tensors = Mapping[str, Tensor]
-
-
-def _tile_count(size: int) -> int:
-    return -(-size // _TILE)
-
-
-def _tile_size(size: int, count: int) -> int | None:
-    if count == 1:
-        return size
-    if count == _tile_count(size):
-        return _TILE
-    return size // count if count and size % count == 0 else None
-
-
-def _fp4(q: Tensor, scale: Tensor, format: str, group_size: int) -> Reading | None:
-    if q.dtype not in _FP4 or scale.shape != (*q.shape[:-1], -(-2 * q.shape[-1] // group_size)):
-        return None
-    return {"q": q.view(torch.uint8), "scale": scale, "format": format, "group_size": group_size}
-
-
-def _nvfp4(q: Tensor, scale: Tensor, key: str, stored: Tensor) -> Reading | None:
-    if scale.dtype not in (torch.float8_e4m3fn, torch.uint8) or stored.dtype not in _FLOATS:
-        return None
-    if stored.numel() == 1:
-        stored = stored.reshape(())
-    elif q.dim() == 3 and stored.numel() == len(q):
-        stored = stored.reshape(-1, 1, 1)
-    else:
-        return None
-    reading = _fp4(q, scale, "nvfp4", 16)
-    return reading and reading | {
-        "global_scale": 1 / stored.float() if key == ".weight_scale_2" else stored.float()
-    }
+_READERS: dict[str, Reader] = {
+    "bfl": bfl.read,
+    "compressed-tensors": compressed_tensors.read,
+    "fbgemm_fp8": fbgemm.read,
+    "fp8": deepseek.read,
+    "modelopt": modelopt.read,
+    "mxfp4": gpt_oss.read,
+    "mxfp8": deepseek.read,
+    "quark": quark.read,
+}
+_UNSUPPORTED_KEYS = {
+    ".qweight": "the packed INT4 of GPTQ or AWQ",
+    ".weight_g_idx": "groups that are reordered by weight_g_idx",
+    ".svdquant_lora_a": "SVDQuant's low-rank branch",
+    ".pre_quant_scale": "a pre_quant_scale on its input",
+    "_weight_scale": "ModelOpt's transposed stack of experts",
+}
+# The bias, and what describes the quantization of activations and of the KV cache.
+_HARMLESS_KEY = re.compile(
+    r"[._]bias|\.(input|output|[qkv]|kv)_(scale|scale_2|scale_ub|global_scale|zero_point)|\.[kv]_bias"
+    r"|\.(activation_scale|qscale_act|scale_input)"
+)
 
 
-def _mxfp4(q: Tensor, scale: Tensor) -> Reading | None:
-    return _fp4(q, scale, "mxfp4", 32) if scale.dtype in _E8M0 else None
-
-
-def _eight_bit(q: Tensor, scale: Tensor) -> Reading | None:
-    if q.dtype not in (*_FP8, torch.int8) or scale.dtype not in (*_FLOATS, *_E8M0):
-        return None
-    *batch, rows, cols = q.shape
-    if scale.shape == q.shape[:-1]:
-        scale = scale[..., None]
-    elif scale.numel() == 1 or list(scale.shape) == batch:
-        scale = (
-            scale.reshape(*(batch if scale.numel() > 1 else ()), 1, 1).expand(*batch, rows, 1).contiguous()
+def _as_mapping(config: Any) -> Config | None:
+    config = config.to_dict() if hasattr(config, "to_dict") else config
+    if config is not None and not isinstance(config, Mapping):
+        raise TypeError(
+            "quantops.Quantized.from_checkpoint: expected config to be a dict or a config object, "
+            f"got {type(config).__name__}"
         )
-    if scale.dim() != q.dim() or list(scale.shape[:-2]) != batch:
-        return None
-    tile = _tile_size(rows, scale.shape[-2]), _tile_size(cols, scale.shape[-1])
-    if scale.shape[-2:] == (_tile_count(rows), _tile_count(cols)) and scale.shape[-2] < rows:
-        tile = _TILE, _TILE
-    if None in tile or (q.dtype == torch.int8 and tile[0] != 1):
-        return None
-    is_mx = q.dtype == torch.float8_e4m3fn and scale.dtype in _E8M0 and tile == (1, 32)
-    return {
-        "q": q,
-        # Kernels would widen a 16-bit scale on every call.
-        "scale": scale.float() if scale.dtype in _FLOATS else scale,
-        "format": "int8" if q.dtype == torch.int8 else "mxfp8" if is_mx else "fp8",
-        "group_size": tile[1],
-        "tile_rows": tile[0],
-    }
+    return config
 
 
-def _readings(found: dict[str, Tensor]) -> list[Reading | None]:
-    match tuple(found):
-        case ("_blocks", "_scales"):
-            blocks, scale = found.values()
-            return [_mxfp4(blocks.flatten(-2), scale)] if blocks.dim() > 2 and blocks.shape[-1] == 16 else []
-        case _ if not found or next(iter(found.values())).dim() < 2:
-            return []
-        case (".weight_packed", ".weight_scale", ".weight_global_scale" as key) | (
-            ".weight",
-            ".weight_scale",
-            ".weight_scale_2" as key,
-        ):
-            q, scale, stored = found.values()
-            return [_nvfp4(q, scale, key, stored)]
-        case (".weight_packed", ".weight_scale"):
-            return [_mxfp4(*found.values())]
-        case (".weight", ".weight_scale" | ".weight_scale_inv"):
-            return [_mxfp4(*found.values()), _eight_bit(*found.values())]
-    return []
+def _reader(stored: StoredWeight, config: Config | None) -> Reader:
+    # ModelOpt can write ComfyUI's header too, over bytes in its own order.
+    if comfyui.MARKER in stored or (comfyui.HEADER in stored.header and not modelopt.rewrote_file(stored)):
+        return comfyui.read
+    if config is None:
+        return without_config.read
+    if "quant_algo" in config.get("quantization", config):
+        return modelopt.read
+    if "qformat_weight" in config:
+        return mistral.read
+    method = config.get("quant_method")
+    method = getattr(method, "value", method)
+    if method is None:
+        raise Unreadable("has a config without a quant_method. Pass the `quantization_config` of config.json")
+    if method not in _READERS:
+        raise unsupported(f"the quant_method '{method}'")
+    return _READERS[method]
 
 
-def read_weight(tensors: Tensors, prefix: str, config: Mapping[str, Any] | None) -> Reading:
-    keys = (*_CODES, *_SCALES, *_GLOBAL_SCALES, *_UNSUPPORTED)
-    found = {key: tensors[prefix + key] for key in keys if prefix + key in tensors}
-    readings = [reading for reading in _readings(found) if reading]
-    if len(readings) == 1:
-        return readings[0]
-    listed = ", ".join(f"{key} ({tensor.dtype}, {list(tensor.shape)})" for key, tensor in found.items())
-    listed = listed or f"no key such as '{prefix}.weight'"
-    problem = (
-        f"can be read as {' or as '.join(reading['format'] for reading in readings)}"
-        if readings
-        else "is no quantized weight of compressed-tensors, ModelOpt, DeepSeek, Qwen or gpt-oss"
-    )
-    raise RuntimeError(f"quantops.Quantized.from_checkpoint: '{prefix}' {problem}. Found {listed}")
+def _refuse_unsupported_keys(stored: StoredWeight) -> None:
+    if ".weight_packed" in stored and stored[".weight_packed"].dtype == torch.int32:
+        raise unsupported("compressed-tensors' pack-quantized format (INT4 and other packed integers)")
+    for key, feature in _UNSUPPORTED_KEYS.items():
+        if key in stored:
+            raise unsupported(feature)
+    compressed_tensors.refuse_stored_transforms(stored)
+
+
+def _check_unread_keys(stored: StoredWeight, reading: Reading) -> None:
+    for key in stored.keys:
+        if key == ".weight_zero_point":
+            if has_any(stored[key].float() != 0):
+                raise unsupported("zero points other than 0")
+        elif key == ".weight_shape":
+            rows, width = reading["q"].shape[-2:]
+            shape = [rows, 2 * width if reading["format"].endswith("fp4") else width]
+            if has_any(stored[key][..., -2:] != stored[key].new_tensor(shape)):
+                raise Unreadable(f"has codes for {shape}, but a weight_shape of {stored[key].tolist()}")
+        elif key not in stored.loaded and not _HARMLESS_KEY.fullmatch(key):
+            raise Unreadable(f"has the unknown key '{stored.prefix}{key}', which may change its values")
+
+
+def _without_padded_rows(stored: StoredWeight, reading: Reading) -> Reading:
+    """ComfyUI and ModelOpt pad block-scaled codes with rows of zeros. Only a bias shows how many."""
+    q = reading["q"]
+    if reading["format"] not in ("nvfp4", "mxfp8") or q.dim() != 2 or ".bias" not in stored:
+        return reading
+    rows = stored[".bias"].numel()
+    if not 0 < len(q) - rows < 32 or has_any(q[rows:].view(torch.uint8)):
+        return reading
+    return reading | {"q": q[:rows], "scale": reading["scale"][:rows]}
+
+
+def _read(stored: StoredWeight, config: Config | None) -> Reading:
+    _refuse_unsupported_keys(stored)
+    try:
+        reading = _reader(stored, config)(stored, config or {})
+    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
+        # Configs and markers are other people's JSON, in which any field can be missing or of another type.
+        raise Unreadable(f"has a malformed config or marker ({error!r})") from error
+    _check_unread_keys(stored, reading)
+    return _without_padded_rows(stored, reading)
+
+
+def read_weight(tensors: Tensors, prefix: str, config: Any = None) -> Reading:
+    """The arguments of `Quantized` for the weight at `prefix`. `config` is a dict, or has `to_dict()`."""
+    if not isinstance(tensors, Mapping) and not hasattr(tensors, "get_tensor"):
+        raise TypeError(
+            "quantops.Quantized.from_checkpoint: expected a mapping of tensors or an open safetensors file, "
+            f"got {type(tensors).__name__}"
+        )
+    stored = StoredWeight(tensors, prefix)
+    try:
+        return _read(stored, _as_mapping(config))
+    except Unreadable as problem:
+        raise RuntimeError(
+            f"quantops.Quantized.from_checkpoint: '{prefix}' {problem}. Found {stored.describe()}"
+        ) from problem.__cause__

@@ -1,0 +1,64 @@
+"""Block scales that a checkpoint stores in cuBLAS's swizzled order, under the key of ordinary ones."""
+
+import torch
+from torch import Tensor
+
+from quantops.checkpoints.elements import FP8, tile_count
+from quantops.checkpoints.stored import Unreadable
+
+_E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_SAMPLED_ROWS = 128
+# How much smoother the swizzled order must be to cast doubt on the plain one.
+_MARGIN = 0.8
+
+
+def _padded(rows: int, groups: int) -> tuple[int, int]:
+    return 128 * tile_count(rows, 128), 4 * tile_count(groups, 4)
+
+
+def unswizzle(scale: Tensor, rows: int, groups: int) -> Tensor:
+    padded = _padded(rows, groups)
+    if scale.shape != padded or scale.element_size() != 1:
+        raise Unreadable(f"needs swizzled one-byte scales of {list(padded)}")
+    blocks = scale.view(torch.uint8).reshape(padded[0] // 128, padded[1] // 4, 32, 4, 4)
+    return blocks.permute(0, 3, 2, 1, 4).reshape(padded)[:rows, :groups].contiguous().view(scale.dtype)
+
+
+def has_swizzled_shape(scale: Tensor, rows: int, groups: int) -> bool:
+    return scale.element_size() == 1 and scale.shape == _padded(rows, groups)
+
+
+def _mean_magnitudes(q: Tensor, groups: int) -> Tensor:
+    if q.dtype in FP8:
+        magnitudes = q.float().abs()
+    else:
+        # The sum of a byte's two magnitudes, whose order does not matter.
+        table, pairs = torch.tensor(_E2M1, device=q.device), q.view(torch.uint8).int()
+        magnitudes = table[pairs & 7] + table[pairs >> 4 & 7]
+    return torch.nn.functional.adaptive_avg_pool1d(magnitudes, groups)
+
+
+def _roughness(magnitudes: Tensor, scale: Tensor) -> Tensor:
+    """The variance of the groups' decoded sizes, in octaves, that their rows and columns do not explain."""
+    octaves = scale.float().log2() if scale.dtype == torch.float8_e4m3fn else scale.view(torch.uint8).float()
+    sizes = (magnitudes.log2() + octaves).nan_to_num(torch.nan, torch.nan, torch.nan)
+    sizes = sizes - sizes.nanmean(1, keepdim=True)
+    return (sizes - sizes.nanmean(0)).square().nanmean()
+
+
+def looks_swizzled(q: Tensor, scale: Tensor, groups: int) -> bool:
+    """Whether the padding or the values speak for the swizzled order. This is evidence for refusing only.
+
+    A group that got a larger scale than its neighbours got smaller codes in return. With the right scales
+    the two cancel, and with those of other groups they add up.
+    """
+    rows = q.shape[-2]
+    if not has_swizzled_shape(scale, rows, groups):
+        return False
+    if scale.shape != (rows, groups):
+        return True
+    if q.dim() != 2 or q.is_meta or q.numel() == 0:
+        return False
+    sample, magnitudes = scale[:_SAMPLED_ROWS], _mean_magnitudes(q[:_SAMPLED_ROWS], groups)
+    swizzled = _roughness(magnitudes, unswizzle(sample, *sample.shape))
+    return bool(swizzled < _MARGIN * _roughness(magnitudes, sample))
