@@ -7,9 +7,7 @@ from quantops.checkpoints.elements import FP8, tile_count
 from quantops.checkpoints.stored import Unreadable
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-_SAMPLED_ROWS = 128
-# How much smoother the swizzled order must be to cast doubt on the plain one.
-_MARGIN = 0.8
+_SAMPLED_ROWS = 256
 
 
 def _padded(rows: int, groups: int) -> tuple[int, int]:
@@ -38,19 +36,21 @@ def _mean_magnitudes(q: Tensor, groups: int) -> Tensor:
     return torch.nn.functional.adaptive_avg_pool1d(magnitudes, groups)
 
 
-def _roughness(magnitudes: Tensor, scale: Tensor) -> Tensor:
-    """The variance of the groups' decoded sizes, in octaves, that their rows and columns do not explain."""
+def _correlation(magnitudes: Tensor, scale: Tensor) -> Tensor:
+    """Between the logarithms of the groups' codes and scales, less their rows' and columns' means."""
     octaves = scale.float().log2() if scale.dtype == torch.float8_e4m3fn else scale.view(torch.uint8).float()
-    sizes = (magnitudes.log2() + octaves).nan_to_num(torch.nan, torch.nan, torch.nan)
-    sizes = sizes - sizes.nanmean(1, keepdim=True)
-    return (sizes - sizes.nanmean(0)).square().nanmean()
+    logs = torch.stack([magnitudes.log2(), octaves])
+    logs = logs.masked_fill(~logs.isfinite().all(0), torch.nan)
+    logs = logs - logs.nanmean(2, keepdim=True)
+    logs = (logs - logs.nanmean(1, keepdim=True)).nan_to_num()
+    return torch.cosine_similarity(logs[0].flatten(), logs[1].flatten(), dim=0)
 
 
 def looks_swizzled(q: Tensor, scale: Tensor, groups: int) -> bool:
     """Whether the padding or the values speak for the swizzled order. This is evidence for refusing only.
 
-    A group that got a larger scale than its neighbours got smaller codes in return. With the right scales
-    the two cancel, and with those of other groups they add up.
+    A group that got a larger scale than its neighbours got smaller codes in return, so the two correlate
+    negatively in the right order, and not at all in the other.
     """
     rows = q.shape[-2]
     if not has_swizzled_shape(scale, rows, groups):
@@ -60,5 +60,6 @@ def looks_swizzled(q: Tensor, scale: Tensor, groups: int) -> bool:
     if q.dim() != 2 or q.is_meta or q.numel() == 0:
         return False
     sample, magnitudes = scale[:_SAMPLED_ROWS], _mean_magnitudes(q[:_SAMPLED_ROWS], groups)
-    swizzled = _roughness(magnitudes, unswizzle(sample, *sample.shape))
-    return bool(swizzled < _MARGIN * _roughness(magnitudes, sample))
+    lead = _correlation(magnitudes, sample) - _correlation(magnitudes, unswizzle(sample, *sample.shape))
+    # Trained weights give a lead of 0.45 or more, and chance gives about 1.4 / sqrt(n).
+    return bool(lead > max(0.15, 7 / sample.numel() ** 0.5))

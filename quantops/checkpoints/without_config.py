@@ -53,7 +53,8 @@ def read(stored: StoredWeight, config: Config) -> Reading:
     if ".weight_scale_2" in stored:
         if scale.dtype == torch.uint8:
             raise ambiguous("its uint8 scales may be E4M3 or Quark's E5M3")
-        return modelopt.read_nvfp4(stored)
+        has_wide_groups = scale.shape[-1:] == (q.shape[-1] / 16,)
+        return modelopt.read_nvfp4(stored, 32 if has_wide_groups else 16)
     if scale_key == ".scale" or (scale_key == ".weight_scale_inv" and scale.dtype in E8M0):
         return deepseek.read(stored, config)
     return _read_fp4_or_eight_bit(q, scale)

@@ -186,3 +186,8 @@ def test_what_has_no_single_reading_is_listed(found):
 def test_a_skeleton_on_the_meta_device_is_read():
     q, scale, values = writers.nvfp4((128, 128))
     assert read(nvfp4_layer("meta", q, scale, torch.ones(()), True)).shape == values.shape
+
+
+def test_modelopts_nvfp4_in_groups_of_32(device):
+    q, scale, values = writers.nvfp4((128, 128), 32)
+    assert_reads(values, nvfp4_layer(device, q, scale, torch.ones(()), True))
