@@ -24,8 +24,8 @@ pip_install = mkdir -p $(1) && QUANTOPS_BUILD_DIR=$(1) $(BIN)/python -m pip inst
 	--no-deps --force-reinstall $(2) . 2>&1 | tee $(1)/pip.log \
 	| grep --line-buffered -E '^ *(\[[0-9]+/|(-- )?quantops:|Successfully installed)' || { tail -n 100 $(1)/pip.log; false; }
 
-.PHONY: help install demo test test-portable test-interop test-pre-hopper test-aarch64 test-release benchmark lint \
-	format wheel sanitize-cpu sanitize-gpu clean
+.PHONY: help install demo test test-portable test-interop test-models test-pre-hopper test-aarch64 test-release \
+	benchmark lint format wheel sanitize-cpu sanitize-gpu clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -46,6 +46,9 @@ test-portable: install $(VENV)/test.installed ## Test the CPU loops that do with
 
 test-interop: install $(VENV)/test.installed $(VENV)/interop.installed ## Compare with other libraries on a real model (downloads it)
 	$(PYTEST) -m interop $(ARGS)
+
+test-models: install $(VENV)/test.installed $(VENV)/interop.installed ## Quantize a tiny model of each causal family in transformers
+	$(BIN)/python -m tools.sweep_models $(ARGS)
 
 test-pre-hopper: install $(VENV)/test.installed ## Run the code for sm_75 and sm_80 on a newer GPU
 	$(BIN)/python -m tools.test_pre_hopper $(ARGS)

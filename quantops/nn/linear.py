@@ -15,6 +15,21 @@ from quantops.nn.weight import QuantizedWeight, autocast, refuse_write
 _STORED = ("q", "scale", "global_scale")
 
 
+def _check_not_cast(q: Tensor, scale: Tensor, q_dtype: torch.dtype, scale_dtype: torch.dtype) -> None:
+    """accelerate's loaders cast parameters without telling their module."""
+    if q.dtype != q_dtype or scale.dtype != scale_dtype:
+        raise RuntimeError(
+            f"quantops.nn.Linear: q and scale were cast from {q_dtype} and {scale_dtype} to {q.dtype} and "
+            f"{scale.dtype}, which changes the weight. Load the state without a dtype, and then call "
+            "model.to(dtype)."
+        )
+
+
+# torch.fx cannot trace their branches.
+torch.fx.wrap("_check_not_cast")
+torch.fx.wrap("autocast")
+
+
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear` for a `Quantized` weight of `[out_features, in_features]`.
 
@@ -54,7 +69,9 @@ class Linear(torch.nn.Linear):
     def _store(self, q: Tensor, scale: Tensor, global_scale: Tensor | None) -> None:
         # Loading writes in place, so without copies it would change whatever else holds these tensors.
         for name, tensor in zip(_STORED, (q, scale, global_scale), strict=True):
-            self.register_parameter(name, None if tensor is None else Parameter(tensor.detach().clone(), False))
+            self.register_parameter(
+                name, None if tensor is None else Parameter(tensor.detach().clone(), False)
+            )
         self.q_dtype, self.scale_dtype = q.dtype, scale.dtype
         self._mark_stored()
 
@@ -64,29 +81,30 @@ class Linear(torch.nn.Linear):
             if type(parameter := self._parameters[name]) is Parameter:
                 self._parameters[name] = StoredParameter(parameter)
 
+    def _tensors(self) -> tuple[Any, ...]:
+        """Module's own attribute lookup would add about a quarter to the host time of a call."""
+        held = self._parameters
+        if "q" in held and "bias" in held:
+            return held["q"], held["scale"], held["global_scale"], held["bias"]
+        return self.q, self.scale, self.global_scale, self.bias  # DataParallel and pruning take some out
+
     def forward(self, input: Tensor) -> Tensor:
-        q, scale = self.q, self.scale
-        if q.dtype != self.q_dtype or scale.dtype != self.scale_dtype:
-            self._refuse_cast()
-        x, bias = autocast(input, self.bias)
+        if torch.jit.is_scripting():
+            q, scale, global_scale, bias = self.q, self.scale, self.global_scale, self.bias
+        else:
+            q, scale, global_scale, bias = self._tensors()
+        _check_not_cast(q, scale, self.q_dtype, self.scale_dtype)
+        x, cast_bias = autocast(input, bias)
         return torch.ops.quantops.linear(
-            x, q, scale, self.format, self.group_size, self.global_scale, bias, self.tile_rows
+            x, q, scale, self.format, self.group_size, global_scale, cast_bias, self.tile_rows
         )
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        q, scale = self.q, self.scale
-        if q.dtype != self.q_dtype or scale.dtype != self.scale_dtype:
-            self._refuse_cast()
+        q, scale, global_scale, _ = self._tensors()
+        _check_not_cast(q, scale, self.q_dtype, self.scale_dtype)
         return QuantizedWeight(
-            q, scale, self.global_scale, self.format, self.group_size, self.tile_rows, self.weight_dtype
-        )
-
-    def _refuse_cast(self) -> None:
-        raise RuntimeError(
-            f"quantops.nn.Linear: q and scale were cast from {self.q_dtype} and {self.scale_dtype} to "
-            f"{self.q.dtype} and {self.scale.dtype}, which changes the weight. Load the state without a "
-            "dtype, and then call model.to(dtype)."
+            q, scale, global_scale, self.format, self.group_size, self.tile_rows, self.weight_dtype
         )
 
     def extra_repr(self) -> str:
@@ -108,10 +126,11 @@ class Linear(torch.nn.Linear):
         stored = [self._parameters[name] for name in _STORED]
 
         def keeping_bytes(tensor: Tensor) -> Tensor:
-            # `.type(dtype)` converts every parameter, without asking whether it is floating point.
             moved = fn(tensor)
-            was_cast = moved.dtype != tensor.dtype and any(tensor is each for each in stored)
-            return tensor.to(moved.device) if was_cast else moved
+            if not any(tensor is each for each in stored):
+                return moved
+            # `.type(dtype)` converts every parameter, without asking whether it is floating point.
+            return (moved if moved.dtype == tensor.dtype else tensor.to(moved.device)).detach()
 
         self.weight_dtype = fn(torch.empty(0, dtype=self.weight_dtype, device=self.q.device)).dtype
         super()._apply(keeping_bytes, recurse)

@@ -44,6 +44,8 @@ class _GuardedSave:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model = self.model()
+        if model is None:  # it was a temporary
+            _refuse()
         if _writes_all_weights(model) and any(isinstance(p, StoredParameter) for p in model.parameters()):
             _refuse()
         return self.__wrapped__(*args, **kwargs)

@@ -53,7 +53,7 @@ def _tied(model: Module) -> Iterator[Module]:
     """The modules that share a parameter with another."""
     owners = Counter(_memory_of(each) for module in model.modules() for each in module.parameters(False))
     for module in model.modules():
-        weight = module._parameters.get("weight")
+        weight = dict(module.named_parameters(recurse=False)).get("weight")
         if weight is not None and owners[_memory_of(weight)] > 1:
             yield module
         # A skeleton may have lost its ties, but transformers' models list them.

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 
 class StoredParameter(torch.nn.Parameter):
@@ -11,7 +12,7 @@ class StoredParameter(torch.nn.Parameter):
     transformers' weight conversions do not see them.
     """
 
-    def __new__(cls, data: Tensor, requires_grad: bool = False) -> "StoredParameter":
+    def __new__(cls, data: Tensor, requires_grad: bool = False) -> Self:
         return Tensor._make_subclass(cls, data.detach(), False)
 
     def is_floating_point(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, TransformerEncoder
 
 from quantops._quantized import Quantized
 from quantops.nn.linear import Linear
@@ -18,10 +18,14 @@ def _matrix_of(layer: Any) -> Tensor:
     return weight.T if is_conv1d(layer) else weight
 
 
+def _path_to(model: Module, name: str) -> list[Module]:
+    parts = name.split(".")
+    return [model.get_submodule(".".join(parts[:length])) for length in range(len(parts) + 1)]
+
+
 def _is_offloaded(model: Module, name: str) -> bool:
     """Whether a hook on the layer, or on a module above it, holds the layer's true weight."""
-    parts = name.split(".")
-    path = [model.get_submodule(".".join(parts[:length])) for length in range(len(parts) + 1)]
+    path = _path_to(model, name)
     if _matrix_of(path[-1]).is_meta and any(hasattr(module, "_hf_hook") for module in path):
         return True
     registries = (vars(module).get("_diffusers_hook") for module in path)
@@ -31,7 +35,15 @@ def _is_offloaded(model: Module, name: str) -> bool:
 def _replacement(layer: Any, weight: Quantized) -> Linear:
     replacement = Linear(weight, layer.bias)
     # It takes over the very dictionaries of hooks, so that their handles still remove them.
-    own = {"_parameters", "_buffers", "_modules", "forward", "_old_forward", "_hf_hook", "_compiled_call_impl"}
+    own = {
+        "_parameters",
+        "_buffers",
+        "_modules",
+        "forward",
+        "_old_forward",
+        "_hf_hook",
+        "_compiled_call_impl",
+    }
     own |= vars(replacement).keys() - vars(Module()).keys()
     vars(replacement).update({key: value for key, value in vars(layer).items() if key not in own})
     if hasattr(layer, "_hf_hook"):
@@ -39,6 +51,20 @@ def _replacement(layer: Any, weight: Quantized) -> Linear:
 
         add_hook_to_module(replacement, layer._hf_hook)
     return replacement
+
+
+def _inform_owners(model: Module, name: str) -> None:
+    """Updates what the modules above a new layer assumed of the old one."""
+    owners = _path_to(model, name)[:-1]
+    if name.endswith("base_layer"):  # peft's adapter on a `Conv1D` takes its weight to be `[K, N]`
+        for module in owners[-1].modules():
+            if vars(module).get("fan_in_fan_out"):
+                vars(module)["fan_in_fan_out"] = False
+    for owner in owners:
+        if isinstance(
+            owner, TransformerEncoder
+        ):  # which asks only its first layer if it takes nested tensors
+            owner.use_nested_tensor = False
 
 
 def quantize_linears(
@@ -90,8 +116,5 @@ def quantize_linears(
             layer = model.get_submodule(name)
             replacements[identity] = _replacement(layer, quantized(_matrix_of(layer)))
         model.set_submodule(name, replacements[identity])
-        # An adapter that wraps a `Conv1D` has to learn that its weight is now `[N, K]`.
-        owner = vars(model.get_submodule(name.rpartition(".")[0]))
-        if name.endswith("base_layer") and owner.get("fan_in_fan_out"):
-            owner["fan_in_fan_out"] = False
+        _inform_owners(model, name)
     return names

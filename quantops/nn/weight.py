@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from typing_extensions import Self
 
 from quantops._quantized import Quantized
 from quantops.ops.names import Format
@@ -22,12 +23,16 @@ def refuse_write() -> NoReturn:
 def autocast(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Casts them as autocast does for `torch.nn.functional.linear`."""
     if torch.jit.is_scripting():
-        is_enabled = torch.is_autocast_enabled() if x.is_cuda else torch.is_autocast_cpu_enabled()
+        # TorchScript crashes when it is asked for autocast's state, so an empty product has to show it.
+        empty = x.new_empty([0, 0], dtype=torch.float32)
+        dtype = torch.mm(empty, empty).dtype
     else:
-        is_enabled = torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
-    if not is_enabled or x.is_meta or not x.is_floating_point() or x.dtype == torch.float64:
+        device = "cuda" if x.is_cuda else "cpu"
+        if not torch.is_autocast_enabled(device):
+            return x, bias
+        dtype = torch.get_autocast_dtype(device)
+    if dtype == torch.float32 or x.is_meta or not x.is_floating_point() or x.dtype == torch.float64:
         return x, bias
-    dtype = torch.get_autocast_dtype("cuda" if x.is_cuda else "cpu")
     return x.to(dtype), None if bias is None else bias.to(dtype)
 
 
@@ -59,23 +64,10 @@ class ReadOnlyTensor(Tensor):
         kwargs = kwargs or {}
         if any(isinstance(each, ReadOnlyTensor) for each in _written_by(op, args, kwargs)):
             refuse_write()
-        base: Any = args[0] if args else None
-        # Autograd needs a view to be an inference tensor exactly if its base is one.
         if op in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            with torch.inference_mode(base.is_inference()):
-                return base._alias()
-        args, kwargs = pytree.tree_map_only(ReadOnlyTensor, lambda each: each._read(), (args, kwargs))
-        results = op(*args, **kwargs)
-        if not (op.is_view and isinstance(base, ReadOnlyTensor)):
-            return results
-
-        def protected(result: Tensor) -> Tensor:
-            if not torch._C._is_alias_of(result, args[0]):
-                return result
-            with torch.inference_mode(base.is_inference()):
-                return DecodedView(result)
-
-        return pytree.tree_map_only(Tensor, protected, results)
+            with _as_view_of(args[0]):
+                return args[0]._alias()
+        return _call_on_values(op, args, kwargs)
 
     @classmethod
     def __torch_function__(
@@ -88,6 +80,8 @@ class ReadOnlyTensor(Tensor):
         if function is torch.nn.functional.linear:
             return _linear(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunctionSubclass():
+            if torch.compiler.is_exporting():  # which records calls before they reach `__torch_dispatch__`
+                return _call_on_values(function, args, kwargs or {})
             return function(*args, **(kwargs or {}))
 
     # What follows does not pass through torch's dispatcher.
@@ -103,12 +97,22 @@ class ReadOnlyTensor(Tensor):
     def apply_(self, *args: Any) -> NoReturn:
         refuse_write()
 
-    map_ = map2_ = apply_
+    map_ = map2_ = apply_  # type: ignore[assignment]
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self._read().numpy(force=force)
         array.flags.writeable = False
         return array
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            "quantops.nn.Linear: the weight has no memory of its own. Use weight.dequantize()."
+        )
+
+    data_ptr = __dlpack__
+
+    def __format__(self, spec: str) -> str:
+        return format(self._read(), spec)
 
     def tolist(self) -> Any:
         return self._read().tolist()
@@ -126,7 +130,11 @@ class ReadOnlyTensor(Tensor):
 class DecodedView(ReadOnlyTensor):
     """A slice, a transpose or another view of a `QuantizedWeight`."""
 
-    def __new__(cls, decoded: Tensor) -> "DecodedView":
+    decoded: Tensor
+
+    def __new__(cls, decoded: Tensor) -> Self:
+        if type(decoded) is Tensor:  # with real memory, which `parameter.data = view` takes over
+            return Tensor._make_subclass(cls, decoded)
         return Tensor._make_wrapper_subclass(
             cls,
             decoded.shape,
@@ -156,6 +164,13 @@ class DecodedView(ReadOnlyTensor):
 class QuantizedWeight(ReadOnlyTensor):
     """The `[N, K]` matrix that a layer's codes decode to. `F.linear` multiplies by the codes themselves."""
 
+    q: Tensor
+    scale: Tensor
+    global_scale: Tensor | None
+    format: Format
+    group_size: int
+    tile_rows: int
+
     def __new__(
         cls,
         q: Tensor,
@@ -165,15 +180,20 @@ class QuantizedWeight(ReadOnlyTensor):
         group_size: int,
         tile_rows: int,
         dtype: torch.dtype,
-    ) -> "QuantizedWeight":
+    ) -> Self:
         shape = Quantized(q, scale, format, group_size).shape
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=q.device)
-        self.q, self.scale, self.global_scale = q, scale, global_scale
-        self.format, self.group_size, self.tile_rows = format, group_size, tile_rows
+        vars(self).update(q=q, scale=scale, global_scale=global_scale)
+        vars(self).update(format=format, group_size=group_size, tile_rows=tile_rows)
         return self
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         return self.quantized.dequantize(dtype)
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        """A decoded view, because `parameter.data = weight.data` needs a tensor with memory."""
+        return self.view(self.shape)
 
     @property
     def quantized(self) -> Quantized:
@@ -195,12 +215,50 @@ class QuantizedWeight(ReadOnlyTensor):
         return QuantizedWeight(tensors["q"], tensors["scale"], tensors.get("global_scale"), *options)
 
 
+def _as_view_of(base: Tensor) -> torch.inference_mode:
+    """Autograd needs a view to be an inference tensor exactly if its base is one."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.inference_mode(base.is_inference())
+
+
+def _call_on_values(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Results that are views of the decoded values are read-only in turn."""
+    reads: list[tuple[Tensor, Tensor]] = []
+
+    def read(tensor: ReadOnlyTensor) -> Tensor:
+        with _as_view_of(tensor):
+            reads.append((tensor, tensor._read()))
+        return reads[-1][1]
+
+    def protected(result: Tensor) -> Tensor:
+        for base, values in reads:
+            if torch._C._is_alias_of(result, values):  # type: ignore[attr-defined]
+                with _as_view_of(base):
+                    return DecodedView(result)
+        return result
+
+    args, kwargs = pytree.tree_map_only(ReadOnlyTensor, read, (args, kwargs))
+    results = function(*args, **kwargs)
+    if torch.compiler.is_exporting() and any(values._version for _, values in reads):
+        refuse_write()
+    return pytree.tree_map_only(Tensor, protected, results)
+
+
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     x = input.dequantize() if isinstance(input, ReadOnlyTensor) else input
     bias = bias.dequantize() if isinstance(bias, ReadOnlyTensor) else bias
     if not isinstance(weight, QuantizedWeight):
-        return torch.nn.functional.linear(x, weight._read() if isinstance(weight, DecodedView) else weight, bias)
+        return torch.nn.functional.linear(
+            x, weight._read() if isinstance(weight, DecodedView) else weight, bias
+        )
     x, bias = autocast(x, bias)
     return torch.ops.quantops.linear(
-        x, weight.q, weight.scale, weight.format, weight.group_size, weight.global_scale, bias, weight.tile_rows
+        x,
+        weight.q,
+        weight.scale,
+        weight.format,
+        weight.group_size,
+        weight.global_scale,
+        bias,
+        weight.tile_rows,
     )

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from tests.support.asserts import assert_same_results
+import quantops
+from tests.support.asserts import assert_same_bytes, assert_same_results
 from tests.support.calls import OPERATORS
 
 from . import torchscript
+from .saved import layers
 from .saved.model import FOLDER, MODELS, example_inputs, exported_path, script_path
 
 RELEASED = (FOLDER / "schemas.txt").read_text().splitlines()
@@ -99,3 +101,48 @@ def test_saved_exported_program(release):
 def test_every_operator_is_in_a_saved_program():
     code = "".join(torchscript.load(script_path(release)).code for release in MODELS)
     assert [name for name in OPERATORS if f"quantops.{name}(" not in code] == []
+
+
+@pytest.fixture(scope="module")
+def saved_values():
+    return torch.load(layers.VALUES)
+
+
+def loaded_state(values, assign=False):
+    with torch.device("meta" if assign else "cpu"):
+        model = layers.quantized_model()
+    model.load_state_dict(values["state"], assign=assign)
+    return model
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        loaded_state,
+        lambda values: loaded_state(values, assign=True),
+        lambda _: torch.load(layers.PICKLED, weights_only=False)["model"],
+        lambda _: torchscript.script(torch.load(layers.PICKLED, weights_only=False)["model"]),
+        lambda _: torchscript.load(layers.SCRIPTED),
+        lambda _: torch.export.load(layers.EXPORTED).module(),
+    ],
+    ids=["state", "assigned state", "pickle", "pickle, scripted", "scripted", "exported"],
+)
+@torch.no_grad()
+def test_saved_quantized_model(saved_values, load):
+    model, x = load(saved_values), saved_values["x"]
+    for key, tensor in model.state_dict().items():
+        assert_same_bytes(tensor, saved_values["state"][key], key)
+    assert_same_bytes(model(x), loaded_state(saved_values)(x))
+    # The last bits of a sum depend on the processor that saved it.
+    torch.testing.assert_close(model(x), saved_values["output"], rtol=0, atol=1e-6)
+
+
+def test_saved_quantized_objects_and_layers(saved_values, device):
+    with torch.serialization.safe_globals([quantops.nn.Linear, torch.nn.Sequential, set]):
+        saved_layers = torch.load(layers.PICKLED, device)["layers"]
+    assert all(layer.q is dict(layer.named_parameters())["q"] for layer in saved_layers)
+    for weights in (
+        [each.to(device) for each in saved_values["objects"]],
+        [each.weight for each in saved_layers],
+    ):
+        assert_same_results([each.dequantize() for each in weights], saved_values["decoded"])

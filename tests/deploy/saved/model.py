@@ -111,21 +111,28 @@ def example_inputs(rows, device="cpu"):
     return x[1:].clone(), x[0].clone()
 
 
-def save(release):
+def save_scripted(model, path):
     """Leaves out the debug records, which name files on the machine that saved them."""
-    model, script = MODELS[release](), script_path(release)
-    torchscript.script(model).save(str(script))
-    with zipfile.ZipFile(script) as archive:
+    torchscript.script(model).save(str(path))
+    with zipfile.ZipFile(path) as archive:
         kept = {name: archive.read(name) for name in archive.namelist() if not name.endswith(".debug_pkl")}
-    with zipfile.ZipFile(script, "w") as archive:
+    with zipfile.ZipFile(path, "w") as archive:
         for name, data in kept.items():
             archive.writestr(name, data)
 
-    shapes = [{0: torch.export.Dim("rows")}, None]
-    exported = torch.export.export(model, example_inputs(4), dynamic_shapes=shapes)
+
+def save_exported(model, inputs, dynamic_shapes, path):
+    """Leaves out the stack traces, for the same reason."""
+    exported = torch.export.export(model, inputs, dynamic_shapes=dynamic_shapes)
     for node in exported.graph.nodes:
         node.meta.pop("stack_trace", None)
-    torch.export.save(exported, exported_path(release))
+    torch.export.save(exported, path)
+
+
+def save(release):
+    model = MODELS[release]()
+    save_scripted(model, script_path(release))
+    save_exported(model, example_inputs(4), [{0: torch.export.Dim("rows")}, None], exported_path(release))
 
 
 if __name__ == "__main__":
