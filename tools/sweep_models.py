@@ -59,9 +59,9 @@ def check(family: str, device: str = "cpu") -> Outcome:
     detail = (
         f"{len(names)} layers, error {relative_error(actual, expected):.1e}, beyond quantization {excess:.1e}"
     )
-    if not excess <= ROUNDING_ERROR:
-        return Outcome("WRONG", detail)
     has_warned = any("unquantized" in str(warning.message) for warning in caught)
+    if not (excess <= ROUNDING_ERROR and (names or has_warned)):
+        return Outcome("WRONG", detail)
     return Outcome("right, with a warning" if has_warned else "right", detail)
 
 
