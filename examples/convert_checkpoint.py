@@ -142,6 +142,9 @@ class Converter:
         self.group_size = SCHEMES[self.format][1].get("group_size", 1)
         decoder = self.model.get_decoder() if hasattr(self.model.config, "text_config") else self.model
         self.language_modules = {*decoder.modules()}
+        self.float32_patterns = {*(self.model._keep_in_fp32_modules_strict or ())}
+        if self.format == "fp8" and self.model.config.dtype != torch.bfloat16:
+            self.float32_patterns |= {*(self.model._keep_in_fp32_modules or ())}
 
         layers = [key.removesuffix(".weight") for key, each in source.meta_tensors.items() if each.dim() > 1]
         self.kept = {layer: reason for layer in layers if (reason := self.why_kept(layer))}
@@ -191,7 +194,7 @@ class Converter:
             return "tied to another layer"
         # FP8 is decoded to the dtype of its scale, so a pattern that matches only the scale counts too.
         stored_name = f"{parameter}_scale" if self.format == "fp8" else parameter
-        if any(re.search(each, stored_name) for each in self.model._keep_in_fp32_modules_strict or ()):
+        if any(re.search(each, stored_name) for each in self.float32_patterns):
             return "the model would load it in float32"
         weight = self.source.read(key)
         if weight.itemsize == 1:
