@@ -4,12 +4,10 @@ Every operator is both `torch.ops.quantops.NAME` and `quantops.NAME`.
 """
 
 from quantops._loader import library_path, load
-from quantops._warnings import forward_warnings
 
 __version__ = "0.2.0"
 
 load()
-forward_warnings()
 
 from quantops import nn  # noqa: E402
 from quantops._quantized import Quantized  # noqa: E402

@@ -10,9 +10,9 @@ from torch.utils import _pytree as pytree
 
 from quantops import _info
 from quantops.checkpoints import Tensors, read_weight
+from quantops.ops.checks import check_dtype
 from quantops.ops.formats import (
     convert_layout,
-    dequantize_groups,
     dequantize_tiles,
     quantize_groups,
     quantize_tiles,
@@ -24,11 +24,14 @@ _TENSORS = ("q", "scale", "global_scale")
 
 
 def _global_scale_of(x: Tensor) -> Tensor:
-    """Values that are not finite are left out, so that they mark only their own groups."""
+    """That of the finite groups, so that a NaN or Inf marks only its own."""
     if x.numel() == 0:
         return x.new_ones((), dtype=torch.float32)
-    rows = x.nan_to_num(0, 0, 0).reshape(-1, x.shape[-1])
-    return torch.ops.quantops.calculate_nvfp4_global_scale(rows).amin()
+    rows, size = x.reshape(-1, x.shape[-1]), _FORMATS["nvfp4"].group_size
+    whole = rows.shape[1] // size
+    parts = rows[:, : whole * size].unflatten(1, (whole, size)), rows[:, whole * size :]
+    scales = (torch.ops.quantops.calculate_nvfp4_global_scale(part) for part in parts if part.numel())
+    return torch.stack([each.nan_to_num_(torch.finfo(torch.float32).max).amin() for each in scales]).amin()
 
 
 def _tile_cols(group_size: int, width: int) -> int:
@@ -127,10 +130,12 @@ class Quantized:
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype
+        check_dtype("dequantize_groups", "out_dtype", dtype)
         if self.tile_rows != 1:
             tile_cols = _tile_cols(self.group_size, self.q.shape[-1])
             return dequantize_tiles(self.q, self.scale, self.tile_rows, tile_cols, dtype)
-        return dequantize_groups(
+        # The operator, because a stored global scale of None means 1.
+        return torch.ops.quantops.dequantize_groups(
             self.q, self.scale, self.format, self.group_size, self.layout, self.global_scale, dtype
         )
 

@@ -110,6 +110,6 @@ def test_docstring_has_an_example_that_runs(name):
 
 
 def test_editors_are_offered_every_name():
-    offered = set(re.findall(r'"(\w+)"', (ROOT / "quantops" / "_names.py").read_text()))
+    offered = set(re.findall(r'"(\w+)"', (ROOT / "quantops" / "ops" / "names.py").read_text()))
     rules = (rule for format in FORMATS.values() for rule in format.rules)
     assert offered == {*FORMATS, *rules, *LAYOUTS, *ACTIVATIONS, *GATED_ACTIVATIONS}

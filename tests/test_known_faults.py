@@ -173,3 +173,41 @@ def test_fast_math_keeps_subnormal_results(device, fast_math):
     out = torch.empty_like(x)
     quantops.run_unary_activation("relu2", x, out, fast_math=fast_math)
     assert_same_results([quantops.relu2(x, fast_math=fast_math), out], [expected] * 2)
+
+
+def round_trips(x):
+    """Every way to quantize a matrix with measured scales, decoded to its own dtype."""
+    for format, spec in FORMATS.items():
+        for rule in spec.rules:
+            yield quantops.Quantized.from_float(x, format, scale_rule=rule).dequantize()
+    for exponent in range(-14, -4):
+        # Under so small a global scale, group scales are subnormal, and coarse.
+        small = torch.tensor(2.0**exponent, device=x.device) / x.abs().max().float()
+        yield quantops.Quantized.from_float(x, "nvfp4", None, "row", "search", small).dequantize()
+    yield quantops.dequantize_tiles(*quantops.quantize_tiles(x, 2, 6, "ceil"), 2, 6, x.dtype)
+    for scale_dtype in (torch.float32, torch.bfloat16):
+        yield quantops.dequantize(*quantops.dynamic_quantize_symmetric(x, [1], scale_dtype), None, x.dtype)
+        yield quantops.dequantize(*quantops.dynamic_quantize_asymmetric(x.abs(), [0], scale_dtype), x.dtype)
+
+
+@pytest.mark.parametrize("dtype", data.FLOAT_DTYPES, ids=str)
+def test_the_largest_values_decode_to_finite_ones(device, dtype):
+    shares = torch.linspace(0.4, 1, 64, device=device)[:, None] * torch.tensor([1, -1, 0.6, 0], device=device)
+    x = (shares.clamp(-1, 1) * torch.finfo(dtype).max).to(dtype).repeat(1, 32)
+    assert [index for index, values in enumerate(round_trips(x)) if not values.isfinite().all()] == []
+
+
+def test_decoding_saturates_near_the_range_and_overflows_far_from_it(device):
+    x = torch.tensor([[60000], [-60000], [1e5], [1.3e5], [-1e6]], device=device).expand(5, 32)
+    (decoded,) = check("dequantize_groups", *check("quantize_groups", x, "mxfp4"), "mxfp4", out_dtype=torch.float16)
+    assert decoded[:, 0].tolist() == [65504, -65504, 65504, float("inf"), -float("inf")]
+
+
+@pytest.mark.parametrize("width", [64, 4096, 40000])
+def test_a_norm_whose_squares_overflow_is_nan_and_not_zeros(device, width):
+    x = data.noise((2, width), torch.bfloat16, device)
+    x[0] *= 2.0**70
+    for norm in (quantops.rms_norm, quantops.layer_norm):
+        for options in ({"weight": x[1]}, {"weight": None, "mod_scale": x[1], "mod_shift": x[1]}):
+            output = norm(x, eps=1e-6, **options)
+            assert output[0].isnan().all() and output[1].isfinite().all()

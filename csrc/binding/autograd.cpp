@@ -1,5 +1,6 @@
 #include "binding/autograd.h"
 
+#include <ATen/ExpandUtils.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
@@ -63,6 +64,7 @@ struct Operation : torch::autograd::Function<Operation> {
     context->save_for_backward(tensors.vec());
     context->saved_data["others"] = others;
     context->saved_data["tensor_mask"] = tensor_mask;
+    context->saved_data["schema"] = reinterpret_cast<int64_t>(&invocation->op.schema());
     context->saved_data["derivative"] = reinterpret_cast<int64_t>(invocation->derivative);
 
     run_below_autograd(invocation->op, invocation->keys, &invocation->arguments);
@@ -75,15 +77,19 @@ struct Operation : torch::autograd::Function<Operation> {
     const variable_list tensors = context->get_saved_variables();
     const int64_t tensor_mask = context->saved_data["tensor_mask"].toInt();
     Stack arguments = context->saved_data["others"].toList().vec();
+    uint32_t needed_mask = 0;
     for (size_t i = 0, next = 0; i < arguments.size(); ++i) {
-      if (tensor_mask >> i & 1) arguments[i] = tensors[next++];
+      if (!(tensor_mask >> i & 1)) continue;
+      needed_mask |= uint32_t{context->needs_input_grad(next)} << i;
+      arguments[i] = tensors[next++];
     }
-    const auto derivative = reinterpret_cast<Derivative>(context->saved_data["derivative"].toInt());
-    variable_list by_position, results;
-    if (std::ranges::any_of(gradients, &at::Tensor::defined)) by_position = derivative(arguments, gradients);
-    by_position.resize(arguments.size());
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      if (tensor_mask >> i & 1) results.push_back(std::move(by_position[i]));
+    const auto* schema = reinterpret_cast<const c10::FunctionSchema*>(context->saved_data["schema"].toInt());
+    Backward step(*schema, std::move(arguments), needed_mask, gradients);
+    if (std::ranges::any_of(gradients, &at::Tensor::defined))
+      reinterpret_cast<Derivative>(context->saved_data["derivative"].toInt())(step);
+    variable_list results;
+    for (size_t i = 0; i < step.given.size(); ++i) {
+      if (tensor_mask >> i & 1) results.push_back(std::move(step.given[i]));
     }
     results.emplace_back();  // one for each input of `forward`
     return results;
@@ -127,6 +133,29 @@ class AutogradKernel final : public c10::OperatorKernel {
 };
 
 }  // namespace
+
+Backward::Backward(const c10::FunctionSchema& schema, std::vector<c10::IValue> arguments,
+                   uint32_t needed_mask, at::TensorList gradients)
+    : given(arguments.size()),
+      schema_(schema),
+      arguments_(std::move(arguments)),
+      needed_mask_(needed_mask),
+      gradients_(gradients) {}
+
+at::Tensor Backward::tensor(std::string_view name) const {
+  return has(name) && is_tensor((*this)[name]) ? (*this)[name].toTensor() : at::Tensor();
+}
+
+void Backward::give(std::string_view name, c10::function_ref<at::Tensor()> compute) {
+  if (!needs(name)) return;
+  const at::Tensor argument = tensor(name), gradient = compute();
+  // A weight may have more leading dimensions of size 1 than the values have.
+  const c10::SymIntArrayRef shape = argument.sym_sizes();
+  const size_t extra_dims = std::max<int64_t>(argument.dim() - gradient.dim(), 0);
+  const at::Tensor summed = at::sum_to(gradient, shape.slice(extra_dims));
+  given[index_of(name)] =
+      (extra_dims == 0 ? summed : summed.reshape_symint(shape)).to(argument.scalar_type());
+}
 
 torch::CppFunction autograd_kernel(Derivative derivative, uint32_t buffer_mask) {
   if (derivative == nullptr && buffer_mask == 0) return torch::CppFunction::makeFallthrough();

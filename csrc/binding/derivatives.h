@@ -1,4 +1,4 @@
-// The Derivative of each differentiable operator.
+// The Derivative of each differentiable operator. derivatives/ has a file for each family.
 #pragma once
 
 #include "binding/autograd.h"
@@ -6,31 +6,23 @@
 
 namespace quantops::binding {
 
-using Arguments = c10::ArrayRef<c10::IValue>;
-using Gradients = std::vector<at::Tensor>;
-
-Gradients act_derivative(Arguments arguments, at::TensorList gradients);
-Gradients relu2_derivative(Arguments arguments, at::TensorList gradients);
-Gradients act_and_mul_derivative(Arguments arguments, at::TensorList gradients);
-Gradients residual_gate_add_derivative(Arguments arguments, at::TensorList gradients);
-Gradients hadamard_derivative(Arguments arguments, at::TensorList gradients);
-Gradients linear_derivative(Arguments arguments, at::TensorList gradients);
-Gradients rope_derivative(Arguments arguments, at::TensorList gradients);
-Gradients qk_norm_rope_derivative(Arguments arguments, at::TensorList gradients);
-
-Gradients any_norm_derivative(bool centers, bool adds, Arguments arguments, at::TensorList gradients);
-
-template <bool Centers, bool Adds>
-Gradients norm_derivative(Arguments arguments, at::TensorList gradients) {
-  return any_norm_derivative(Centers, Adds, arguments, gradients);
-}
-
-Gradients named_gated_derivative(const char* activation, Arguments arguments, at::TensorList gradients);
+void act_derivative(Backward& backward);
+void relu2_derivative(Backward& backward);
+void act_and_mul_derivative(Backward& backward);
+void residual_gate_add_derivative(Backward& backward);
+void hadamard_derivative(Backward& backward);
+void linear_derivative(Backward& backward);
+void rms_norm_derivative(Backward& backward);
+void layer_norm_derivative(Backward& backward);
+// With or without the norms.
+void rope_derivative(Backward& backward);
 
 // For silu_and_mul and its like.
+void named_gated_derivative(Backward& backward, std::string_view activation);
+
 template <class Function>
-Gradients gated_derivative(Arguments arguments, at::TensorList gradients) {
-  return named_gated_derivative(Function::kName, arguments, gradients);
+void gated_derivative(Backward& backward) {
+  named_gated_derivative(backward, Function::kName);
 }
 
 }  // namespace quantops::binding

@@ -1,7 +1,5 @@
 #include "binding/stored.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include "binding/checks.h"
 #include "binding/sinks.h"
 
@@ -61,25 +59,17 @@ bool counts_groups(const SymInt& size, const SymInt& width, int64_t group_size) 
   return TORCH_GUARD_OR_FALSE(fits);
 }
 
-// Through quantops/_warnings.py, unless the program has no Python.
-void warn(const std::string& message) {
-  if (const auto op = c10::Dispatcher::singleton().findOp({"quantops_python::warn", ""})) {
-    torch::jit::Stack stack{message};
-    op->redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-  } else {
-    TORCH_WARN_ONCE(message);
-  }
-}
-
-// Symbolic sizes may leave this open. The call then warns when it runs on real tensors.
-void warn_if_fits_swizzled(const Call& call, const Tensor& scale, const Shape& scale_shape) {
+// Symbolic sizes may leave this open. The call then raises when it runs on real tensors.
+void refuse_if_fits_swizzled(const Call& call, const Tensor& scale, const Shape& scale_shape) {
   const SymInt size = scale.sym_size(0);
   if (scale.element_size() != 1 || surely_equal(size, 0)) return;
   if (!surely_equal(size, ScaleLayout(call, Layout::kSwizzled, scale_shape).tensor_shape()[0])) return;
-  warn(call.operator_name() +
-       ": this flat scale fits layout 'swizzled' as well as 'row', and is read as 'row'. Reshape it to [..., "
-       "groups] if "
-       "that is right. Otherwise pass layout to dequantize_groups, or use convert_layout or fp4_dequantize");
+  call.fail(
+      "expected scale to have one reading, got a flat one that fits layouts 'row' and 'swizzled'. If it is "
+      "row by row, reshape it to ",
+      c10::SymIntArrayRef(scale_shape),
+      ". If it is swizzled, pass "
+      "layout='swizzled' to dequantize_groups, or give linear the result of convert_layout");
 }
 
 }  // namespace
@@ -117,7 +107,7 @@ Stored::Stored(const Call& call, const Tensor& q, const Tensor& scale, const Gro
     }
   }
   check_shape(call, "scale", scale, ScaleLayout(call, layout_, scale_shape_).tensor_shape());
-  if (!groups.layout && layout_ == Layout::kFlatRow) warn_if_fits_swizzled(call, scale, scale_shape_);
+  if (!groups.layout && layout_ == Layout::kFlatRow) refuse_if_fits_swizzled(call, scale, scale_shape_);
 }
 
 Stored::Stored(const Call& call, const Tensor& q, const Tensor& scale, int64_t tile_rows, int64_t tile_cols)

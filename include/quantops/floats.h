@@ -9,6 +9,7 @@ namespace quantops {
 struct F32 {
   static constexpr DType kId = DType::kF32;
   static constexpr int kBits = 32;
+  static constexpr float kLargest = kLargestFloat;
 
   static QUANTOPS_INLINE uint32_t encode(float value) { return to_bits(value); }
   static QUANTOPS_INLINE float decode(uint32_t code) { return from_bits(code); }
@@ -19,6 +20,7 @@ struct F32 {
 struct BF16 {
   static constexpr DType kId = DType::kBF16;
   static constexpr int kBits = 16;
+  static constexpr float kLargest = 0x1.FEp127f;
   static constexpr uint32_t kSmallestScale = 0x0080;  // 2^-126
   static constexpr uint32_t kLargestFinite = 0x7F7F;
 
@@ -48,6 +50,7 @@ struct BF16 {
 struct F16 {
   static constexpr DType kId = DType::kF16;
   static constexpr int kBits = 16;
+  static constexpr float kLargest = 65504;
   static constexpr uint32_t kSmallestScale = 0x0001;  // 2^-24
   static constexpr uint32_t kLargestFinite = 0x7BFF;
 
@@ -92,6 +95,16 @@ struct F16 {
 };
 
 using FloatTypes = List<BF16, F16, F32>;
+
+// A code's value, for a result of type T. Rounding to the nearest code can double a value at most, so a
+// product up to twice T's largest number may have come from a finite T, and stops there. A larger one
+// overflows.
+template <class T>
+QUANTOPS_INLINE float scale_code(float code, float scale) {
+  const float value = code * scale;
+  return __builtin_fabsf(code * 0.5f * scale) <= T::kLargest ? clamp(value, -T::kLargest, +T::kLargest)
+                                                             : value;
+}
 
 // One value through `pack` and `unpack`, so that a GPU uses its conversion instructions.
 template <class Type>

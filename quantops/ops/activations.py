@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from quantops.ops.checks import check_global_scale
 from quantops.ops.names import Activation, Format, GatedActivation, Layout, ScaleRule
 
 
@@ -39,6 +40,7 @@ def act_quantize(
     >>> list(q.shape), list(scale.shape)
     ([4, 256], [4, 2])
     """
+    check_global_scale("act_quantize", format, global_scale)
     return torch.ops.quantops.act_quantize(
         x,
         activation,
@@ -103,6 +105,7 @@ def act_and_mul_quantize(
     >>> list(q.shape), list(scale.shape)
     ([4, 128], [4, 1])
     """
+    check_global_scale("act_and_mul_quantize", format, global_scale)
     return torch.ops.quantops.act_and_mul_quantize(
         x,
         activation,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from quantops.ops.checks import check_dtype
+from quantops.ops.checks import check_dtype, check_global_scale, check_powers_of_two
 from quantops.ops.names import Format, Layout, ScaleRule
 
 
@@ -26,7 +26,7 @@ def quantize_groups(
         group_size: for "fp8" and "int8", 128 unless given, and -1 for the whole row.
         layout: how the scales lie in memory, to suit the kernel that reads them.
         scale_rule: how a scale follows from its group. "search" is the most accurate for FP4.
-        global_scale: NVFP4's float32 factor, for the tensor, each expert or each row.
+        global_scale: the float32 factor that "nvfp4" requires, for the tensor, each expert or each row.
         static_scale: one scale for "fp8" or "int8", in place of measured ones.
         hadamard: first applies `hadamard_transform` of this size.
         row_counts: for `x` of `[experts, rows, K]`, how many of each expert's rows to read.
@@ -39,6 +39,7 @@ def quantize_groups(
     >>> list(q.shape), list(scale.shape)
     ([4, 128], [4, 8])
     """
+    check_global_scale("quantize_groups", format, global_scale)
     return torch.ops.quantops.quantize_groups(
         x,
         format,
@@ -73,6 +74,7 @@ def gather_quantize(
     >>> list(q.shape), list(scale.shape)
     ([3, 256], [3, 2])
     """
+    check_global_scale("gather_quantize", format, global_scale)
     return torch.ops.quantops.gather_quantize(
         x,
         row_indices,
@@ -98,13 +100,14 @@ def dequantize_groups(
     """Decode the result of any group quantizer: each code times its group's scale.
 
     The arguments are those that the quantizer was given, and the result has the shape of its input.
-    `layout` is "row" unless given. Leaving it out warns if the scale is flat and would fit "swizzled" too.
+    `layout` is "row" unless given. It must be given if the scale is flat and would fit "swizzled" too.
 
     >>> q, scale = quantops.quantize_groups(torch.randn(4, 256), "mxfp4")
     >>> quantops.dequantize_groups(q, scale, "mxfp4").shape
     torch.Size([4, 256])
     """
     check_dtype("dequantize_groups", "out_dtype", out_dtype)
+    check_global_scale("dequantize_groups", format, global_scale)
     return torch.ops.quantops.dequantize_groups(q, scale, format, group_size, layout, global_scale, out_dtype)
 
 
@@ -113,12 +116,15 @@ def convert_layout(
 ) -> Tensor:
     """Return the scale that quantizing to the layout `target` would have given. Only `q`'s shape is read.
 
-    `source` is the layout that `scale` has.
+    `source` is the layout that `scale` has. "packed_tma" holds only powers of two.
 
     >>> q, scale = quantops.quantize_groups(torch.randn(4, 256), "mxfp4")
     >>> quantops.convert_layout(q, scale, "mxfp4", "row", "swizzled").shape
     torch.Size([1024])
     """
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips the body only for this bare test)
+        if target == "packed_tma" and source != target:
+            check_powers_of_two("convert_layout", scale)
     return torch.ops.quantops.convert_layout(q, scale, format, source, target, group_size)
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from quantops.ops.checks import check_global_scale
 from quantops.ops.names import Format
 
 
@@ -28,4 +29,5 @@ def linear(
     >>> quantops.linear(torch.randn(4, 256), q, scale, "mxfp4").shape
     torch.Size([4, 10])
     """
+    check_global_scale("linear", format, global_scale)
     return torch.ops.quantops.linear(x, q, scale, format, group_size, global_scale, bias, tile_rows)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from quantops.ops.checks import check_global_scale
 from quantops.ops.names import Format, Layout, ScaleRule
 
 
@@ -59,6 +60,7 @@ def rms_norm_quantize(
     >>> list(q.shape), list(scale.shape)
     ([4, 256], [4, 2])
     """
+    check_global_scale("rms_norm_quantize", format, global_scale)
     return torch.ops.quantops.rms_norm_quantize(
         x,
         weight,
@@ -137,6 +139,7 @@ def add_rms_norm_quantize(
     >>> list(q.shape), list(scale.shape), list(total.shape)
     ([4, 256], [4, 2], [4, 256])
     """
+    check_global_scale("add_rms_norm_quantize", format, global_scale)
     return torch.ops.quantops.add_rms_norm_quantize(
         x,
         residual,
@@ -204,6 +207,7 @@ def layer_norm_quantize(
     >>> list(q.shape), list(scale.shape)
     ([4, 256], [4, 2])
     """
+    check_global_scale("layer_norm_quantize", format, global_scale)
     return torch.ops.quantops.layer_norm_quantize(
         x,
         weight,
@@ -282,6 +286,7 @@ def add_layer_norm_quantize(
     >>> list(q.shape), list(scale.shape), list(total.shape)
     ([4, 256], [4, 2], [4, 256])
     """
+    check_global_scale("add_layer_norm_quantize", format, global_scale)
     return torch.ops.quantops.add_layer_norm_quantize(
         x,
         residual,

@@ -114,9 +114,9 @@ def test_dynamic_mxfp4_then_dequantize_at_odd_and_even_widths(device, group_size
     check_chain(mxfp4(group_size, per_row), [(5, 99), (7, 256), (4, 77), (9, 96)], device)
 
 
-def test_an_ambiguous_scale_warns_when_the_compiled_code_runs(device):
+def test_an_ambiguous_scale_raises_when_the_compiled_code_runs(device):
     compiled, counter = compile_dynamic(CHAINS["nvfp4_flat"])
     compiled(noise((5, 96), torch.bfloat16, device))
-    with pytest.warns(UserWarning, match="layout"):
+    with pytest.raises(RuntimeError, match="layout"):
         compiled(noise((128, 64), torch.bfloat16, device))
     assert counter.frame_count == 1

@@ -84,5 +84,5 @@ def test_an_ambiguous_scale_puts_no_condition_on_the_rows(device):
     example, x = (noise((rows, 128), torch.bfloat16, device) for rows in (128, 5))
     module = torch.export.export(FlatScales(), (example,), dynamic_shapes=[{0: Dim("rows")}]).module()
     assert_same_bytes(module(x), FlatScales()(x))
-    with pytest.warns(UserWarning, match="layout"):
+    with pytest.raises(RuntimeError, match="layout"):
         module(example)

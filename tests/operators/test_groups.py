@@ -1,6 +1,5 @@
 """`quantize_groups` and `dequantize_groups`."""
 
-import warnings
 
 import numpy as np
 import pytest
@@ -170,21 +169,13 @@ def test_dequantize_takes_other_dtypes_of_the_same_bytes(device, format):
 
 
 @pytest.mark.parametrize("format", ["mxfp8", *FP4_FORMATS])
-def test_a_flat_scale_that_fits_two_layouts_warns(device, format):
-    q, scale = quantops.quantize_groups(data.noise((2, 128, 128), torch.bfloat16, device), format)
-    expected = quantops.dequantize_groups(q, scale, format)
-    for function in (quantops.dequantize_groups, torch.ops.quantops.dequantize_groups):
-        with pytest.warns(UserWarning, match="layout") as caught:
-            assert_same_bytes(function(q, scale.view(-1), format), expected)
-        assert [warning.filename for warning in caught] == [__file__]
-    output = torch.zeros_like(expected)
-    with warnings.catch_warnings(), pytest.raises(UserWarning, match="layout"):
-        warnings.simplefilter("error")
-        torch.ops.quantops.dequantize_groups.out(q, scale.view(-1), format, output=output)
-    assert not output.any()
+def test_a_flat_scale_that_fits_two_layouts_is_refused(device, format):
+    q, scale = check("quantize_groups", data.noise((256, 128), torch.bfloat16, device), format)
+    x = data.noise((1, 128), torch.bfloat16, device)
+    for valid in (call("dequantize_groups", q, scale, format), call("linear", x, q, scale, format)):
+        assert_refused(valid, "scale.*reshape.*layout", scale=scale.view(-1))
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("format", "shape", "flat", "layout"),
     [
@@ -196,7 +187,7 @@ def test_a_flat_scale_that_fits_two_layouts_warns(device, format):
         ("fp8", (128, 512), True, None),
     ],
 )
-def test_a_scale_with_one_reading_does_not_warn(device, format, shape, flat, layout):
+def test_a_scale_with_one_reading_is_read(device, format, shape, flat, layout):
     q, scale = quantops.quantize_groups(data.noise(shape, torch.bfloat16, device), format)
     check("dequantize_groups", q, scale.view(-1) if flat else scale, format, layout=layout)
 

@@ -1,14 +1,18 @@
 """The weight-only product: its bound on every path, and what else it promises."""
 
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import pytest
 import torch
 
 import quantops
 from tests.oracle.linear import SMALLEST_GLOBAL_SCALE
 from tests.support import data
-from tests.support.asserts import assert_same_bytes
+from tests.support.asserts import assert_same_bytes, relative_error
 from tests.support.calls import call
-from tests.support.memory import place
+from tests.support.memory import NewTensors, place
 from tests.support.misuse import assert_refused
 from tests.support.plans import kernels_in, plan_of
 
@@ -167,12 +171,84 @@ def test_sums_are_float32_whatever_torch_allows(device, dtype):
     try:
         with torch.autocast(device):
             (lax,) = linear.check()
-        # The CPU then uses float64.
-        assert device == "cpu" or torch.equal(lax, strict)
+        # The CPU then multiplies in float64, and a GPU widens float16.
+        assert device == "cpu" or dtype == torch.float16 or torch.equal(lax, strict)
         assert (torch.get_float32_matmul_precision(), flags.allow_fp16_accumulation) == ("medium", True)
     finally:
         torch.set_float32_matmul_precision(before[0])
         flags.allow_fp16_accumulation = before[1]
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(100, 191), (100, 192), (200, 192), (2048, 2048)])
+def test_a_bias_beyond_float16_can_cancel_a_sum(device, tokens, rows):
+    x = torch.full((tokens, 1088), 2.0**13, dtype=torch.float16, device=device)
+    q, scale = quantops.quantize_groups(torch.full((rows, 1088), 2.0**-6, device=device), "mxfp4")
+    total = 1088 * 2**7
+    bias = torch.full((rows,), 61024.0 - total, device=device)
+    assert (quantops.linear(x, q, scale, "mxfp4", bias=bias) == 61024).all()
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(1, 64), (130, 64), (256, 1024), (2048, 2048), (1100, 4000)])
+def test_partial_sums_beyond_float16_cancel(device, tokens, rows):
+    cols = 16384 if device == "cuda" else 256
+    x = torch.full((tokens, cols), 2.0**13, dtype=torch.float16, device=device)
+    x[:, cols // 2 :] *= -1
+    q, scale = quantops.quantize_groups(torch.ones(rows, cols, device=device), "mxfp4")
+    assert (quantops.linear(x, q, scale, "mxfp4") == 0).all()
+
+
+@pytest.mark.parametrize("dtype", data.FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_the_documented_bound_holds_when_all_errors_have_one_sign(device, dtype, tokens):
+    manual, cols = (Path(__file__).parents[2] / "docs" / "operators.md").read_text(), 14336
+    factor = re.search(r"plus\s+`([^`]+) \* \(\|x\| @", manual)[1].replace("^", "**")
+    allowed = eval(factor, {"eps": torch.finfo(dtype).eps, "K": cols}) + torch.finfo(dtype).eps
+    weights = torch.linspace(0.5, 1, 64, device=device)[:, None].expand(-1, cols)
+    q, scale = quantops.quantize_groups(weights, "fp8", 96)
+    x = torch.linspace(0.7, 1.3, tokens, device=device)[:, None].expand(-1, cols).to(dtype).contiguous()
+    true = x.double() @ quantops.dequantize_groups(q, scale, "fp8", 96, out_dtype=torch.float32).double().T
+    assert ((quantops.linear(x, q, scale, "fp8", 96) - true).abs() <= allowed * true).all()
+
+
+def test_other_threads_never_see_a_flag_change(device):
+    flags, linear = torch.backends.cuda.matmul, product("fp8", 200, 64, 1024, torch.bfloat16, device)
+    seen = set()
+    with ThreadPoolExecutor(1) as pool:
+        calls = pool.submit(lambda: [linear.run() for _ in range(300)])
+        while not calls.done():
+            seen.add((flags.allow_bf16_reduced_precision_reduction, flags.allow_fp16_reduced_precision_reduction))
+    assert len(calls.result()) == 300 and seen == {(True, True)}
+
+
+SCALE_FORMS = {
+    "by row": lambda scale: scale,
+    "flat": lambda scale: scale.flatten(),
+    "one for all": lambda scale: scale[0, 0],
+    "shared by rows": lambda scale: scale[0],
+}
+
+
+@pytest.mark.parametrize(
+    ("stored", "form"),
+    [("nvfp4", "by row"), ("fp8 tiles", "by row"), ("fp8 channels", "flat"), *(("mxfp4", form) for form in SCALE_FORMS)],
+)
+def test_the_backward_pass_decodes_in_slabs_and_only_if_it_has_to(device, stored, form):
+    rows, cols = 4200, 4096
+    linear = product(stored, 2, rows, cols, torch.float32, device, torch.float32)
+    linear = linear.replace(scale=SCALE_FORMS[form](linear.arguments["scale"]))
+    if stored == "nvfp4":
+        linear = linear.replace(global_scale=torch.linspace(1e3, 2e3, rows, device=device))
+    given, upstream = linear.arguments, data.noise((2, rows), torch.float32, device, 3)
+    x, bias = given["x"].requires_grad_(), given["bias"].requires_grad_()
+    (output,) = linear.run()
+    with NewTensors() as for_bias:
+        torch.autograd.grad(output, bias, upstream, retain_graph=True)
+    with NewTensors() as for_x:
+        (to_x,) = torch.autograd.grad(output, x, upstream)
+    assert for_bias.total_bytes < 1 << 20 and max(for_x.sizes) <= 32 << 20
+    fields = ("q", "scale", "format", "group_size", "tile_rows", "global_scale")
+    weights = quantops.Quantized(**{name: given[name] for name in fields}).dequantize(torch.float32)
+    assert relative_error(to_x, upstream.double() @ weights.double()) < 2e-6
 
 
 def test_no_columns_give_the_bias(device):

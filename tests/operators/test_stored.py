@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import warnings
 
 import pytest
 import torch
@@ -10,8 +9,9 @@ import torch
 import quantops
 from quantops import Quantized
 from tests.support import data, formats
-from tests.support.asserts import assert_same_bytes
-from tests.support.calls import call, check
+from tests.support.asserts import assert_same_bytes, assert_same_results
+from tests.support.calls import OPERATORS, as_tuple, call, check, signature
+from tests.support.memory import NewTensors
 
 E4M3, E8M0, FP4 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
 NAMED = ("fp8", "int8", "mxfp8", "mxfp4", "nvfp4")
@@ -50,13 +50,15 @@ def test_blocks_of_gpt_oss_decode_as_stored(device):
     assert torch.equal(decoded, expected.view(3, 5, 3, 32))
 
 
-def test_a_flat_scale_with_two_readings_warns_unless_the_layout_is_given(device):
-    q, scale = quantops.quantize_groups(weights(device, 128, 128), "mxfp4", layout="swizzled")
-    with pytest.warns(UserWarning, match="layout"):
+def test_a_flat_scale_with_two_readings_needs_its_layout(device):
+    x = weights(device, 128, 128)
+    q, scale = quantops.quantize_groups(x, "mxfp4", layout="swizzled")
+    with pytest.raises(RuntimeError, match="layout='swizzled'"):
         quantops.dequantize_groups(q, scale, "mxfp4")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        quantops.dequantize_groups(q, scale, "mxfp4", layout="row")
+    with pytest.raises(RuntimeError, match="convert_layout"):
+        quantops.linear(x, q, scale, "mxfp4")
+    expected = Quantized.from_float(x, "mxfp4").dequantize()
+    assert_same_bytes(quantops.dequantize_groups(q, scale, "mxfp4", layout="swizzled"), expected)
 
 
 @pytest.mark.parametrize("format", NAMED)
@@ -73,7 +75,7 @@ def test_a_converted_scale_is_what_the_quantizer_gives(device, format, shape):
 
 def test_a_scale_that_is_no_power_of_two_is_packed_as_nan(device):
     q, scale = torch.zeros(1, 512, dtype=E4M3, device=device), torch.tensor([[1, 3, 0.5, -2]], device=device)
-    packed = quantops.convert_layout(q, scale, "fp8", "row", "packed_tma")
+    packed = torch.ops.quantops.convert_layout(q, scale, "fp8", "row", "packed_tma")
     assert list(packed.item().to_bytes(4, "little", signed=True)) == [127, 255, 126, 255]
 
 
@@ -140,7 +142,52 @@ def test_to_takes_no_dtype():
         Quantized.from_float(torch.ones(2, 32), "fp8").to(torch.bfloat16)
 
 
-def test_linear_warns_of_a_flat_scale_that_may_be_swizzled(device):
-    q, scale = quantops.quantize_groups(weights(device, 128, 128), "mxfp4", layout="swizzled")
-    with pytest.warns(UserWarning, match="quantops::linear.*swizzled"):
-        quantops.linear(weights(device, 1, 128), q, scale, "mxfp4")
+@pytest.mark.parametrize("shape", [(64, 4096), (4, 16, 4090)], ids=str)
+def test_finding_a_global_scale_does_not_copy_the_values(device, shape):
+    x = weights(device, *shape)
+    with NewTensors() as made:
+        stored = Quantized.from_float(x, "nvfp4")
+    assert made.total_bytes < x.nbytes / 2
+    assert stored.global_scale == quantops.calculate_nvfp4_global_scale(x).amin()
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+def test_only_powers_of_two_can_be_packed(device, format):
+    x = weights(device, 4, 256)
+    exact = Quantized.from_float(x, format)
+    with pytest.raises(RuntimeError, match="scale_rule='ceil'"):
+        exact.to_layout("packed_tma")
+    with pytest.raises(RuntimeError, match="scale_rule='ceil'"):
+        quantops.convert_layout(exact.q, exact.scale, format, "row", "packed_tma")
+    x[0, 0] = float("nan")
+    rounded = Quantized.from_float(x, format, scale_rule="ceil")
+    assert_same_bytes(rounded.to_layout("packed_tma").dequantize(), rounded.dequantize())
+
+
+NVFP4_CALLS = {
+    "quantize_groups": lambda x, q, scale: (x,),
+    "gather_quantize": lambda x, q, scale: (x, torch.tensor([0], device=x.device)),
+    "act_quantize": lambda x, q, scale: (x, "silu"),
+    "act_and_mul_quantize": lambda x, q, scale: (x, "silu"),
+    "rms_norm_quantize": lambda x, q, scale: (x, None, 1e-6),
+    "layer_norm_quantize": lambda x, q, scale: (x, None, 1e-6),
+    "add_rms_norm_quantize": lambda x, q, scale: (x, x, None, 1e-6),
+    "add_layer_norm_quantize": lambda x, q, scale: (x, x, None, 1e-6),
+    "dequantize_groups": lambda x, q, scale: (q, scale),
+    "linear": lambda x, q, scale: (x, q, scale),
+}
+
+
+@pytest.mark.parametrize("name", [name for name in OPERATORS if "global_scale" in signature(name).parameters])
+def test_functions_require_a_global_scale_and_operators_take_none_for_one(device, name):
+    x, one = weights(device, 4, 64), torch.ones((), device=device)
+    arguments = *NVFP4_CALLS[name](x, *check("quantize_groups", x, "nvfp4")), "nvfp4"
+    function = getattr(quantops, name)
+    with pytest.raises(RuntimeError, match=rf"quantops::{name}: .*global_scale.*calculate_nvfp4_global_scale"):
+        function(*arguments)
+    assert_same_results(call(name, *arguments).run(), as_tuple(function(*arguments, global_scale=one)))
+
+
+def test_a_stored_global_scale_of_none_is_one(device):
+    q, scale = check("quantize_groups", weights(device, 4, 64), "nvfp4")
+    assert_same_bytes(Quantized(q, scale, "nvfp4", 16).dequantize(), *check("dequantize_groups", q, scale, "nvfp4"))

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from .elements import element_of, zero_where
-from .floats import F32, FLT_MIN, NAN, clamp, ieee, largest_magnitude, widen
+from .floats import F32, FLT_MIN, NAN, clamp, ieee, largest_magnitude, scale_codes, widen
 
 
 @ieee
@@ -22,7 +22,7 @@ def dequantize(q, scale, offset=None, out_dtype=np.float32):
     values = element_of(q.dtype).decode(q)
     if offset is not None:
         values = values - widen(offset)
-    return np.asarray(values * widen(scale)).astype(out_dtype)
+    return scale_codes(values, scale, out_dtype)
 
 
 def _reduction(dims):

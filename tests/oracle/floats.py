@@ -29,3 +29,11 @@ def largest_magnitude(values, axis, keepdims=False):
 def clamp(values, low, high):
     """Keeps NaN and the sign of zero."""
     return np.where(values < low, low, np.where(values > high, high, values))
+
+
+@ieee
+def scale_codes(codes, scale, dtype):
+    """Their float32 product as `dtype`, which stops at the largest number until it passes twice that."""
+    product, largest = widen(codes) * widen(scale), F32(ml_dtypes.finfo(dtype).max)
+    is_near = np.abs(widen(codes) * F32(0.5) * widen(scale)) <= largest
+    return np.where(is_near, clamp(product, -largest, largest), product).astype(dtype)

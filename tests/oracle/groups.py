@@ -8,7 +8,7 @@ import numpy as np
 from . import layouts, scales
 from .affine import quantize
 from .elements import E2M1, E4M3, E5M2, INT8, Element, pack_nibbles, unpack_nibbles, zero_where
-from .floats import BF16, F32, ieee, largest_magnitude, widen
+from .floats import BF16, F32, ieee, largest_magnitude, scale_codes, widen
 from .hadamard import hadamard_transform
 from .search import best_scale
 from .skipping import outside, skipped_rows
@@ -173,4 +173,4 @@ def dequantize_groups(q, scale, format, group_size=None, layout=None, global_sca
         scale = scales.decode_nvfp4_scale(stored, per_row_global_scale(global_scale, leading))
     else:
         scale = stored if stored.dtype == F32 else scales.decode_e8m0(stored)
-    return (values * spread(scale, group_size, width)).astype(out_dtype)
+    return scale_codes(values, spread(scale, group_size, width), out_dtype)

@@ -35,4 +35,5 @@ def linear(x, q, scale, format, group_size=None, global_scale=None, bias=None, t
     if global_scale is not None:
         is_promised = is_promised & (widen(global_scale).reshape(-1) >= SMALLEST_GLOBAL_SCALE)
     has_nan = np.isnan(values).any(-1)[..., None] | np.isnan(weights).any(-1)
+    # This leaves out the bound's term in K, which only sums whose errors all have one sign need.
     return Bounded(true, max(float(info.eps), 2.0**-18) * size, is_promised | has_nan, x.dtype)

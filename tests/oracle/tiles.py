@@ -2,7 +2,7 @@
 
 from . import scales
 from .elements import E4M3, E5M2
-from .floats import BF16, ieee, widen
+from .floats import BF16, ieee, scale_codes, widen
 from .groups import encode_groups, group_amax, spread
 
 
@@ -22,4 +22,4 @@ def quantize_tiles(x, tile_rows=128, tile_cols=128, scale_rule="exact"):
 def dequantize_tiles(q, scale, tile_rows=128, tile_cols=128, out_dtype=BF16):
     scale = scales.decode_e8m0(scale) if scale.itemsize == 1 else widen(scale)
     scale = spread(_spread_down(scale, tile_rows, q.shape[-2]), tile_cols, q.shape[-1])
-    return ((E5M2 if q.dtype == E5M2.dtype else E4M3).decode(q) * scale).astype(out_dtype)
+    return scale_codes((E5M2 if q.dtype == E5M2.dtype else E4M3).decode(q), scale, out_dtype)

@@ -229,11 +229,11 @@ def test_gated_gradients_at_extreme_inputs(device, activation, upstream):
 def test_norm_gradients_at_extreme_inputs(device, sample):
     call = sample.call(device, torch.float32)
     x, weight = call.arguments["x"], call.arguments["weight"]
-    # A mean or a gated sum of the largest values would itself overflow.
-    is_plain = "layer" not in sample.operator and call.arguments.get("gate") is None
-    for value in (value for value in extremes(device) if is_plain or abs(value) < 1e30):
+    for value in extremes(device):
         inputs = leaves(call.replace(x=x.sign() * value))
-        assert all(each.isfinite().all() for each in gradients(call.replace(**inputs).run(), inputs)), value
+        results = call.replace(**inputs).run()
+        is_finite = all(each.isfinite().all() for each in gradients(results, inputs))
+        assert is_finite == bool(results[0].isfinite().all()) == bool(abs(value) < 1e19), value
     if weight is not None:
         check_gradients(call.replace(x=x * 1e6, weight=weight.sign() * 3e38), only="x")
 

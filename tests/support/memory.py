@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from .convert import as_bits, to_numpy
 
@@ -105,3 +107,21 @@ def refill(call, source):
     """Gives the inputs of `call` the values of those of `source`."""
     for name, tensor in call.inputs.items():
         as_bits(tensor).copy_(as_bits(source.arguments[name]))
+
+
+class NewTensors(TorchDispatchMode):
+    """Records the sizes of the tensors that operators allocate for their results."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = [0]
+
+    @property
+    def total_bytes(self):
+        return sum(self.sizes)
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        results = operator(*args, **(kwargs or {}))
+        if not any(result.alias_info for result in operator._schema.returns):
+            self.sizes += [each.nbytes for each in tree_leaves(results) if torch.is_tensor(each)]
+        return results

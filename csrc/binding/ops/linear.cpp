@@ -1,10 +1,7 @@
 // x @ W.T + bias, for weights that stay quantized.
-#include <ATen/ops/addmm.h>
-#include <ATen/ops/mm.h>
-
 #include "binding/checks.h"
 #include "binding/derivatives.h"
-#include "binding/float32_sums.h"
+#include "binding/slabs.h"
 #include "binding/stored.h"
 
 namespace quantops::binding {
@@ -32,64 +29,6 @@ DenseRows as_tokens(Call& call, const Tensor& x) {
   if (rows.is_dense() && (is_aligned || x.is_cpu() || x.size(-1) % 8 != 0)) return DenseRows(rows);
   if (call.is_logging) call.log("copy: x is made contiguous and aligned");
   return DenseRows(as_rows(call, call.keep(x.clone(at::MemoryFormat::Contiguous)), Access::kRead));
-}
-
-// Decodes rows [first, first + count) of the weights. They start a band of tiles, or lie within one.
-void decode_slab(Call& call, Job job, int64_t first, const Tensor& slab) {
-  auto& weights = std::get<producers::Decode>(job.producer);
-  weights.codes.data = weights.codes.at(first);
-  weights.scales.rows.data = weights.scales.rows.at(first / weights.tiling.tile_rows);
-  weights.global_scale.rows.data = weights.global_scale.rows.at(first);
-  job.dtype = to_dtype(slab.scalar_type());
-  job.rows = slab.size(0);
-  job.sink = sinks::Store{as_rows(call, slab, Access::kWrite)};
-  call.run(job);
-}
-
-void multiply_into(Tensor output, const Tensor& x, const Tensor& weights, const Tensor& bias) {
-  if (bias.defined())
-    at::addmm_out(output, bias, x, weights.t());
-  else
-    at::mm_out(output, x, weights.t());
-}
-
-// On CUDA, the product has the dtype of x. On CPU it is wider, and takes a few tokens at a time.
-void multiply_in_slabs(Call& call, const Job& job, const Tensor& x, const Tensor* bias,
-                       const Tensor& output) {
-  constexpr int64_t kCudaSlabBytes = 256'000'000, kCpuSlabValues = 1 << 22, kCpuTokens = 1024,
-                    kAlignedRows = 256;
-  if (call.is_logging) call.log("fallback: the weights are decoded in slabs, and torch multiplies");
-  const ScalarType wide = x.is_cuda() ? x.scalar_type() : full_precision_on_cpu();
-  const int64_t band_rows = std::get<producers::Decode>(job.producer).tiling.tile_rows;
-  const int64_t fitting =
-      std::max<int64_t>((x.is_cuda() ? kCudaSlabBytes / x.element_size() : kCpuSlabValues) / job.cols, 1);
-  const int64_t most_rows =
-      std::min(fitting > kAlignedRows ? fitting / kAlignedRows * kAlignedRows : fitting, job.rows);
-  const Tensor buffer = call.temporary({most_rows, job.cols}, x.is_cuda() ? wide : at::kFloat);
-  const Tensor tokens = x.reshape({-1, job.cols}), results = output.view({-1, job.rows});
-  const Tensor biases = bias ? bias->to(wide) : Tensor();
-
-  for (int64_t first = 0, count = 0; first < job.rows; first += count) {
-    const bool takes_bands = first % band_rows == 0 && most_rows >= band_rows;
-    count = std::min(job.rows - first, takes_bands ? most_rows / band_rows * band_rows
-                                                   : std::min(most_rows, band_rows - first % band_rows));
-    const Tensor slab = buffer.narrow(0, 0, count), columns = results.narrow(1, first, count);
-    const Tensor its_bias = bias ? biases.narrow(0, first, count) : Tensor();
-    decode_slab(call, job, first, slab);
-    if (x.is_cuda()) {
-      const Float32Sums whatever_the_flags;
-      multiply_into(columns, tokens, slab, its_bias);
-      continue;
-    }
-    const Tensor weights = slab.to(wide);
-    const int64_t step = std::clamp<int64_t>(kCpuSlabValues / std::max(job.cols, count), 1, kCpuTokens);
-    for (int64_t token = 0; token < tokens.size(0); token += step) {
-      const Tensor some = tokens.slice(0, token, token + step).to(wide),
-                   sums = some.new_empty({some.size(0), count});
-      multiply_into(sums, some, weights, its_bias);
-      columns.slice(0, token, token + step).copy_(sums);
-    }
-  }
 }
 
 void linear(Call& call, const Tensor& x, const Tensor& q, const Tensor& scale, std::string_view format,

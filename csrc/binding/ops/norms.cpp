@@ -78,11 +78,11 @@ struct Norms {
     const std::string format = c10::str(", ", FormatArguments::kSchema);
     const std::string options = NormOptions::kKeywords, gated = options + ", Tensor? gate=None";
     const std::string scaled = c10::str(", ", FormatArguments::kKeywords);
-    define(library, {name, {alone, options}, {"output"}, boxed(plain), norm_derivative<Centers, false>});
+    const Derivative derivative = Centers ? layer_norm_derivative : rms_norm_derivative;
+    define(library, {name, {alone, options}, {"output"}, boxed(plain), derivative});
     define(library,
            {name + "_quantize", {alone + format, options + scaled}, {"q", "scale"}, boxed(quantized)});
-    define(library,
-           {"add_" + name, {added, gated}, {"output", "sum"}, boxed(adding), norm_derivative<Centers, true>});
+    define(library, {"add_" + name, {added, gated}, {"output", "sum"}, boxed(adding), derivative});
     define(library, {"add_" + name + "_quantize",
                      {added + format, gated + scaled},
                      {"q", "scale", "sum"},

@@ -124,7 +124,7 @@ TORCH_LIBRARY_FRAGMENT(quantops, library) {
                             Angles::kSchema, ", float weight_offset=0."),
                    {"q_out", "k_out"},
                    boxed(qk_norm_rope),
-                   qk_norm_rope_derivative});
+                   rope_derivative});
 }
 
 }  // namespace quantops::binding

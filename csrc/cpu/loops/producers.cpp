@@ -76,7 +76,8 @@ void fill(const producers::Transpose&, const Place&, DType, float*) {
   throw std::logic_error("quantops: a transposition has no rows to produce");
 }
 
-void fill(const producers::Decode& producer, const Place& place, DType, float* __restrict values) {
+template <class Type>
+void decode(const producers::Decode& producer, const Place& place, float* __restrict values) {
   const Tiling& tiling = producer.tiling;
   const int64_t row = place.row, col = place.col, count = place.count;
   const int64_t band = tiling.tile_rows == 1 ? row
@@ -84,17 +85,24 @@ void fill(const producers::Decode& producer, const Place& place, DType, float* _
                                                    row % tiling.batch_rows / tiling.tile_rows;
   const ScaleView& scales = producer.scales;
   const float global = producer.global_scale.at(row);
+  float largest_code = 0;
+  select(GroupElements{}, producer.element,
+         [&]<class Element>(Element) { largest_code = -Element::kLowest; });
   widen(producer.element, producer.codes.at(row), col, count, values);
   int64_t i = 0;
   for (int64_t group = col / tiling.tile_cols; i < count; ++group) {
     // The spare nibble of an odd FP4 row can lie past the last group.
     const float scale = scales.load(scales.at(band, at_most(group, scales.groups - 1)), global);
-    for (const int64_t end = at_most((group + 1) * tiling.tile_cols - col, count); i < end; ++i)
-      values[i] *= scale;
+    const int64_t end = at_most((group + 1) * tiling.tile_cols - col, count);
+    if (__builtin_fabsf(scale) * largest_code > Type::kLargest) {
+      for (; i < end; ++i) values[i] = scale_code<Type>(values[i], scale);
+    }
+    for (; i < end; ++i) values[i] *= scale;
   }
 }
 
-void fill(const producers::DecodeStatic& producer, const Place& place, DType, float* __restrict values) {
+template <class Type>
+void decode(const producers::DecodeStatic& producer, const Place& place, float* __restrict values) {
   const int64_t row = place.row, col = place.col, count = place.count;
   Block other;
   widen(producer.element, producer.codes.at(row), col, count, values);
@@ -103,7 +111,13 @@ void fill(const producers::DecodeStatic& producer, const Place& place, DType, fl
     for (int64_t i = 0; i < count; ++i) values[i] -= other[i];
   }
   widen(producer.scale, row, col, count, other);
-  for (int64_t i = 0; i < count; ++i) values[i] *= other[i];
+  for (int64_t i = 0; i < count; ++i) values[i] = scale_code<Type>(values[i], other[i]);
+}
+
+template <class Decoder>
+  requires requires(Decoder decoder) { decoder.codes; }
+void fill(const Decoder& producer, const Place& place, DType dtype, float* values) {
+  select(FloatTypes{}, dtype, [&]<class Type>(Type) { decode<Type>(producer, place, values); });
 }
 
 template <class Producer>
@@ -222,7 +236,8 @@ RowStatistics measure_row(const producers::Norm& norm, int64_t row, int64_t cols
             ? mean_of(false,
                       [mean = statistics.mean](Floats values) { return (values - mean) * (values - mean); })
             : mean_of(true, [](Floats values) { return values * values; });
-    statistics.inverse_deviation = static_cast<float>(1 / __builtin_sqrt(variance + norm.eps));
+    // The second term makes NaN, and not zeros, of a row whose squares overflow.
+    statistics.inverse_deviation = static_cast<float>(1 / __builtin_sqrt(variance + norm.eps) + 0 * variance);
   });
   return statistics;
 }

@@ -5,6 +5,16 @@
 
 namespace quantops::cuda {
 
+// `scale_code` of each, which is a plain product while `largest`, a bound on their magnitudes, fits T.
+template <class T, int N>
+__device__ __forceinline__ Chunk<T, N> scale_codes(Floats<N> codes, auto scale_of, float largest) {
+  if (__builtin_expect(largest > T::kLargest, 0))
+    unrolled<N>([&](int i) { codes.at[i] = scale_code<T>(codes.at[i], scale_of(i)); });
+  else
+    unrolled<N>([&](int i) { codes.at[i] *= scale_of(i); });
+  return Chunk<T, N>::narrow(codes);
+}
+
 template <class T, class Rows, class Element>
 struct DecodeStatic : Reader<Element, Rows> {
   using Value = T;
@@ -32,8 +42,9 @@ struct DecodeStatic : Reader<Element, Rows> {
     } else {
       values = fetched.widen();
     }
-    for (int i = 0; i < N; ++i) values.at[i] *= scales.at[i];
-    return Chunk<T, N>::narrow(values);
+    float largest = 0;
+    for (int i = 0; i < N; ++i) largest = fmaxf(largest, fabsf(values.at[i] * scales.at[i]));
+    return scale_codes<T>(values, [&](int i) { return scales.at[i]; }, largest);
   }
 };
 
@@ -66,24 +77,22 @@ struct Decode : Reader<Element, Rows> {
   template <int N>
   __device__ __forceinline__ Chunk<T, N> compute(const Chunk<Element, N>& fetched, auto place) const {
     const float global = Element::kBits == 4 ? global_scale.at(place.row) : 1.0f;
-    Floats<N> values;
     if constexpr (kIsRagged) {
-      values = fetched.widen();
+      Floats<N> values = fetched.widen();
       const int64_t band = bands.of_row(place.row);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         // The spare nibble of an odd FP4 row can lie past the last group.
         const int64_t group = at_most<int64_t>(by_group_steps.divide(place.col + i), scales.groups - 1);
-        values.at[i] *= scales.load(scales.at(band, group), global);
+        values.at[i] = scale_code<T>(values.at[i], scales.load(scales.at(band, group), global));
       }
+      return Chunk<T, N>::narrow(values);
     } else {
       __builtin_assume(__isGlobal(place.side));
       const float scale = scales.load(place.side, global);
-      // Only now, or the scale's load would wait for the codes'.
-      values = fetched.widen();
-      for (float& value : values.at) value *= scale;
+      // The codes are widened only now, or the scale's load would wait for theirs.
+      return scale_codes<T>(fetched.widen(), [&](int) { return scale; }, fabsf(scale) * -Element::kLowest);
     }
-    return Chunk<T, N>::narrow(values);
   }
 };
 

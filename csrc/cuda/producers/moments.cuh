@@ -6,6 +6,11 @@
 
 namespace quantops::cuda {
 
+// NaN, and not zero, if the squares overflow.
+__device__ __forceinline__ float inverse_root_mean(float squares, float inverse_cols, float eps) {
+  return rsqrtf(fmaf(squares, 0.0f, squares * inverse_cols + eps));
+}
+
 class Moments {
  public:
   Moments(int64_t cols, float eps)
@@ -20,7 +25,7 @@ class Moments {
   }
 
   __device__ __forceinline__ float inverse_deviation(float squares) const {
-    return rsqrtf(squares * inverse_cols_ + eps_);
+    return inverse_root_mean(squares, inverse_cols_, eps_);
   }
 
   // Centres a thread's share of a row if asked to, and returns the row's sum of squares.

@@ -2,8 +2,7 @@
 // `compute` gives the values whose squares are summed, and `finish` normalizes them.
 #pragma once
 
-#include "cuda/primitives/sums.cuh"
-#include "cuda/producers/producer.cuh"
+#include "cuda/producers/moments.cuh"
 
 namespace quantops::cuda {
 
@@ -99,7 +98,7 @@ struct RmsNorm {
   }
 
   __device__ __forceinline__ float inverse_rms(float sum_of_squares) const {
-    return rsqrtf(sum_of_squares * inverse_cols + eps);
+    return inverse_root_mean(sum_of_squares, inverse_cols, eps);
   }
 
   template <int N>

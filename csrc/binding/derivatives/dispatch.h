@@ -1,0 +1,25 @@
+// What derivatives are made of.
+#pragma once
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "binding/checks.h"
+#include "binding/derivatives.h"
+
+namespace quantops::binding {
+
+// In float32. An absent tensor stays undefined.
+inline Tensor widened(const Tensor& tensor) { return tensor.defined() ? tensor.to(at::kFloat) : tensor; }
+
+inline Tensor times(const Tensor& values, const Tensor& factor) {
+  return factor.defined() ? values * factor : values;
+}
+
+// Through the dispatcher, so that the call is traced and differentiated as an ATen operator is.
+inline Tensor call_operator(const char* name, torch::jit::Stack arguments) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
+  return std::move(arguments[0]).toTensor();
+}
+
+}  // namespace quantops::binding

@@ -1,0 +1,56 @@
+#include <ATen/ops/zeros_like.h>
+
+#include "binding/derivatives/normalized.h"
+
+namespace quantops::binding {
+namespace {
+
+// `x`, or the sum as the operator rounds it.
+Tensor rows_before_norm(const Backward& backward) {
+  const Tensor x = backward.tensor("x"), residual = backward.tensor("residual"),
+               gate = backward.tensor("gate");
+  if (!residual.defined()) return x;
+  // With a dimension, a float32 gate promotes the product.
+  const Tensor update =
+      times(x.to(residual.scalar_type()), gate.defined() && gate.dim() == 0 ? gate.unsqueeze(0) : gate);
+  return (residual + update).to(residual.scalar_type());
+}
+
+// Gives the gradients of the operands that follow the norm, and returns that of its rows if it is needed.
+Tensor differentiate_output(Backward& backward, bool centers) {
+  const Normalized normalized(rows_before_norm(backward), backward["eps"].toDouble(), centers);
+  const Tensor weight = offset_weight(backward, "weight"), bias = as_vector(backward.tensor("bias"));
+  const Tensor mod_scale = widened(backward.tensor("mod_scale")), gradient = widened(backward.gradient());
+  const Tensor to_affine = mod_scale.defined() ? gradient * (mod_scale + 1) : gradient;
+  backward.give("mod_shift", [&] { return gradient; });
+  backward.give("mod_scale", [&] {
+    const Tensor scaled = times(normalized.values, weight);
+    return gradient * (bias.defined() ? scaled + bias : scaled);
+  });
+  backward.give("bias", [&] { return to_affine; });
+  backward.give("weight", [&] { return to_affine * normalized.values; });
+  const bool needs_rows = backward.needs("x") || backward.needs("residual") || backward.needs("gate");
+  return needs_rows ? normalized.differentiate(to_affine, weight) : Tensor();
+}
+
+void differentiate_norm(Backward& backward, bool centers) {
+  Tensor to_sum = backward.has("residual") ? widened(backward.gradient(1)) : Tensor();
+  if (!backward.gradient().defined()) {
+    // An unused output must not pass on the NaN of a row that cannot be normalized.
+    for (const char* name : {"weight", "bias", "mod_scale", "mod_shift"})
+      backward.give(name, [&] { return at::zeros_like(backward.tensor(name)); });
+  } else if (const Tensor to_rows = differentiate_output(backward, centers); to_rows.defined()) {
+    to_sum = to_sum.defined() ? to_rows + to_sum : to_rows;
+  }
+  backward.give("x", [&] { return times(to_sum, widened(backward.tensor("gate"))); });
+  backward.give("residual", [&] { return to_sum; });
+  backward.give("gate", [&] { return to_sum * widened(backward.tensor("x")); });
+}
+
+}  // namespace
+
+void rms_norm_derivative(Backward& backward) { differentiate_norm(backward, false); }
+
+void layer_norm_derivative(Backward& backward) { differentiate_norm(backward, true); }
+
+}  // namespace quantops::binding
