@@ -7,7 +7,7 @@ if(QUANTOPS_CUDA)
 endif()
 if(NOT nvcc)
   message(NOTICE "quantops: this build is CPU-only, because nvcc was not found or QUANTOPS_CUDA is OFF")
-  add_library(quantops_cuda OBJECT csrc/cuda/launch/absent.cpp csrc/info/no_gpus.cpp)
+  add_library(quantops_cuda OBJECT csrc/cuda/runtime/absent.cpp csrc/info/no_gpus.cpp)
   return()
 endif()
 
@@ -31,16 +31,23 @@ quantops_parse_architectures("${TORCH_CUDA_ARCH_LIST}" gencode_flags architectur
 list(JOIN architectures " " architectures)
 message(STATUS "quantops: CUDA ${CMAKE_CUDA_COMPILER_VERSION} kernels for ${architectures}")
 
-add_library(quantops_cuda OBJECT csrc/cuda/launch/backend.cu csrc/info/gpus.cu)
-# The catalog's kernels are compiled in parts, so that every core has work.
+add_library(quantops_cuda OBJECT csrc/cuda/runtime/stream.cu csrc/info/gpus.cu)
+set_source_files_properties(csrc/info/gpus.cu PROPERTIES COMPILE_DEFINITIONS "QUANTOPS_ARCHITECTURES=\"${architectures}\"")
+set(cuda_flags ${gencode_flags} -fmad=false --expt-relaxed-constexpr --compress-mode=size)
+target_compile_options(quantops_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+
+# No family includes another's headers, so an edit to one recompiles none of the others' kernels.
+
+# The row-wise family. Its catalog is compiled in parts, so that every core has work.
 set(catalog_parts 16)
 math(EXPR last_part "${catalog_parts} - 1")
 foreach(part RANGE ${last_part})
-  file(CONFIGURE OUTPUT catalog/part_${part}.cu
-       CONTENT "#include \"cuda/launch/launchers.cuh\"\ntemplate void quantops::cuda::add_launchers<${part}>(Launcher*);\n")
-  target_sources(quantops_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/catalog/part_${part}.cu)
+  file(CONFIGURE OUTPUT rowwise/part_${part}.cu CONTENT
+       "#include \"cuda/rowwise/launch/launchers.cuh\"\ntemplate void quantops::cuda::add_launchers<${part}>(Launcher*);\n")
+  target_sources(quantops_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/rowwise/part_${part}.cu)
 endforeach()
-target_compile_options(quantops_cuda PRIVATE ${gencode_flags} -fmad=false --expt-relaxed-constexpr
-                                             --compress-mode=size)
+target_sources(quantops_cuda PRIVATE csrc/cuda/rowwise/launch/run.cpp)
 target_compile_definitions(quantops_cuda PRIVATE QUANTOPS_CATALOG_PARTS=${catalog_parts})
-set_source_files_properties(csrc/info/gpus.cu PROPERTIES COMPILE_DEFINITIONS "QUANTOPS_ARCHITECTURES=\"${architectures}\"")
+
+# The GEMM family.
+target_sources(quantops_cuda PRIVATE csrc/cuda/gemm/run.cpp csrc/cuda/gemm/sm80/launch.cu)

@@ -25,6 +25,8 @@ MARKERS = {
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=("cpu", "cuda"), help="test one device (default: all that are here)")
+    parser.addoption("--multiprocessors", type=int, default=0, help="plan for a GPU with no more than these")
+    parser.addoption("--shared-kb", type=int, default=0, help="plan for this much shared memory in a block")
     parser.addoption("--examples", type=int, default=40, help="Hypothesis examples for each operator")
     parser.addoption("--examples-seed", type=int, default=0, help="seed of those examples")
 
@@ -39,6 +41,7 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: {meaning}")
     if config.getoption("--device", None) == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError("--device cuda was given, but torch finds no GPU")
+    _info.limit_gpus(config.getoption("--multiprocessors", 0), config.getoption("--shared-kb", 0) << 10)
     settings.register_profile(
         "quantops", deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )

@@ -137,9 +137,14 @@ bool Call::start() {
   return false;
 }
 
-bool Call::run(Job& job) {
-  if (rehearsal_ != nullptr) return rehearsal_->plan(job, *this);
-  return device_.is_cuda() ? cuda::run(job, *this) : cpu::run(job, *this);
+void Call::run(Job& job) {
+  if (rehearsal_ != nullptr) return rehearsal_->run(job, *this);
+  device_.is_cuda() ? cuda::run(job, *this) : cpu::run(job, *this);
+}
+
+bool Call::try_run(const Gemm& gemm) {
+  if (rehearsal_ != nullptr) return rehearsal_->try_run(gemm, *this);
+  return device_.is_cuda() ? cuda::try_run(gemm, *this) : cpu::try_run(gemm, *this);
 }
 
 void Call::log(const std::string& line) {

@@ -48,8 +48,9 @@ class Call final : public Runtime {
 
   // Ends the checks. False when there is nothing to run: on Meta, or when every result is empty.
   bool start();
-  // False only for a product that the back end leaves to torch.
-  bool run(Job& job);
+  void run(Job& job);
+  // False if the back end leaves it to torch.
+  bool try_run(const Gemm& gemm);
   // Copies staged results to their buffers, and returns the results.
   std::span<Tensor> finish();
 

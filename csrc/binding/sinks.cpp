@@ -35,7 +35,8 @@ GroupSink::Settings checked_settings(const Call& call, c10::SymIntArrayRef shape
     call.fail("expected a format with one-byte scales for layout '", name_of(layout), "', got '", format.name,
               "'");
   check_global_scale(call, format, arguments.global_scale, shape);
-  if (format.is_fp4()) check_width_multiple(call, "x, as it is quantized to FP4,", shape.back(), 2);
+  if (format.codes_per_byte() == 2)
+    check_width_multiple(call, "x, as it is quantized to FP4,", shape.back(), 2);
   const ScalarType stored = layout == Layout::kPackedTma ? at::kByte : scale_dtype_of(format);
   ScaleOptions options = options_of(format, rule.rounding, stored, kDefaultEps);
   options.search = rule.search;
@@ -60,7 +61,7 @@ GroupSink::GroupSink(Call& call, c10::SymIntArrayRef shape, const Settings& sett
     : call_(call),
       settings_(settings),
       layout_(call, settings.layout, grouped(shape, settings.group_size)),
-      codes_(call.result(with_last(shape, ceil_div(shape.back(), settings.format.is_fp4() ? 2 : 1)),
+      codes_(call.result(with_last(shape, ceil_div(shape.back(), settings.format.codes_per_byte())),
                          code_dtype_of(settings.format))),
       scales_(settings.static_scale ? call.result({}, at::kFloat)
                                     : layout_.declare_result(call, settings.scale_dtype)) {}

@@ -33,13 +33,12 @@ ScalarType operand_dtype(const Tensor& x) {
 }
 
 // Decodes the rows of the weights from `first` on. They start a band of tiles, or lie within one.
-void decode_slab(Call& call, Job job, int64_t first, const Tensor& slab) {
-  auto& weights = std::get<producers::Decode>(job.producer);
+void decode_slab(Call& call, QuantizedRows weights, int64_t first, const Tensor& slab) {
   weights.codes.data = weights.codes.at(first);
   weights.scales.rows.data = weights.scales.rows.at(first / weights.tiling.tile_rows);
   weights.global_scale.rows.data = weights.global_scale.rows.at(first);
-  job.dtype = to_dtype(slab.scalar_type());
-  job.rows = slab.size(0);
+  Job job = job_over(slab);
+  job.producer = producers::Decode{weights};
   job.sink = sinks::Store{as_rows(call, slab, Access::kWrite)};
   call.run(job);
 }
@@ -58,11 +57,11 @@ void multiply_through_sums(const Tensor& x, const Tensor& weights, const Tensor&
 
 }  // namespace
 
-void multiply_in_slabs(Call& call, const Job& decoding, const Tensor& x, const Tensor* bias,
+void multiply_in_slabs(Call& call, const Gemm& gemm, const Tensor& x, const Tensor* bias,
                        const Tensor& output) {
   if (call.is_logging) call.log("fallback: the weights are decoded in slabs, and torch multiplies");
   const at::NoTF32Guard in_this_thread;
-  const int64_t n = decoding.rows, k = decoding.cols;
+  const int64_t n = gemm.n, k = gemm.k;
   const Tensor tokens = x.reshape({-1, k}), results = output.view({-1, n});
   const ScalarType operands = operand_dtype(x), decoded = operands == at::kDouble ? at::kFloat : operands;
   const bool has_one_dtype =
@@ -78,7 +77,7 @@ void multiply_in_slabs(Call& call, const Job& decoding, const Tensor& x, const T
       std::min(fitting > kAlignedRows ? fitting / kAlignedRows * kAlignedRows : fitting, n);
   const Tensor buffer = call.temporary({most_rows, k}, decoded);
 
-  const int64_t band_rows = std::get<producers::Decode>(decoding.producer).tiling.tile_rows;
+  const int64_t band_rows = gemm.weights.tiling.tile_rows;
   for (int64_t first = 0, count = 0; first < n; first += count) {
     const bool takes_bands = first % band_rows == 0 && most_rows >= band_rows;
     count = std::min(n - first, takes_bands ? most_rows / band_rows * band_rows
@@ -86,7 +85,7 @@ void multiply_in_slabs(Call& call, const Job& decoding, const Tensor& x, const T
     const Tensor slab = buffer.narrow(0, 0, count),
                  its_bias = bias ? bias->narrow(0, first, count) : Tensor();
     Tensor columns = results.narrow(1, first, count);
-    decode_slab(call, decoding, first, slab);
+    decode_slab(call, gemm.weights, first, slab);
     if (!has_one_dtype || columns.numel() < kUnsplitOutputs)
       multiply_through_sums(tokens, slab.to(operands), its_bias, columns, tokens_at_once);
     else if (bias)

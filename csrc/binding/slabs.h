@@ -7,7 +7,7 @@
 namespace quantops::binding {
 
 // `decoding` is a job with the weights' decoder as its producer. `output` views as a matrix.
-void multiply_in_slabs(Call& call, const Job& decoding, const Tensor& x, const Tensor* bias,
+void multiply_in_slabs(Call& call, const Gemm& gemm, const Tensor& x, const Tensor* bias,
                        const Tensor& output);
 
 }  // namespace quantops::binding

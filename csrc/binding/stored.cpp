@@ -7,7 +7,7 @@ namespace quantops::binding {
 namespace {
 
 DType checked_element(const Call& call, const FormatSpec& format, ScalarType dtype) {
-  if (format.is_fp4())
+  if (format.element == DType::kE2M1)
     check_dtype(call, "q", dtype, {at::kByte, at::kChar, at::kFloat4_e2m1fn_x2});
   else if (format.id == Format::kFp8)
     check_dtype(call, "q", dtype, {code_dtype_of(format), at::kFloat8_e5m2, at::kByte});
@@ -85,7 +85,7 @@ Stored::Stored(const Call& call, const Tensor& q, const Tensor& scale, const Gro
   element_ = checked_element(call, format, q.scalar_type());
   scale_type_ = checked_scale_type(call, format, layout_, scale.scalar_type());
   check_dims(call, "q", q, 1);
-  shape_ = with_last(q.sym_sizes(), q.sym_size(-1) * (format.is_fp4() ? 2 : 1));
+  shape_ = with_last(q.sym_sizes(), q.sym_size(-1) * format.codes_per_byte());
   check_global_scale(call, format, global_scale_, shape_, kFloatTypes);
 
   scale_shape_ = grouped(shape_, tile_cols_);
@@ -123,28 +123,26 @@ Stored::Stored(const Call& call, const Tensor& q, const Tensor& scale, int64_t t
   check_shape(call, "scale", scale, scale_shape_);
 }
 
-Job Stored::job(Call& call, ScalarType dtype) const {
+QuantizedRows Stored::rows(Call& call) const {
   ScaleView scales =
       ScaleLayout(call, layout_, scale_shape_).view(call, without_halves(call, scale_), Access::kRead);
   scales.dtype = scale_type_;
   const Tensor global_scale = global_scale_ ? without_halves(call, *global_scale_) : Tensor();
-  Job job = job_over(q_);
-  job.dtype = to_dtype(dtype);
-  job.cols = shape_.back().expect_int();
-  job.producer =
-      producers::Decode{as_rows(call, q_, Access::kRead), element_, scales,
-                        tile_rows_ == 1 ? Tiling{1, 1, has_one_scale_ ? kWholeRow : tile_cols_}
-                                        : tiling_of(q_, tile_rows_, tile_cols_),
-                        as_global_scale(call, global_scale_ ? &global_scale : nullptr, q_.sizes())};
-  return job;
+  return {as_rows(call, q_, Access::kRead), element_, scales,
+          tile_rows_ == 1 ? Tiling{1, 1, has_one_scale_ ? kWholeRow : tile_cols_}
+                          : tiling_of(q_, tile_rows_, tile_cols_),
+          as_global_scale(call, global_scale_ ? &global_scale : nullptr, q_.sizes())};
 }
 
 void Stored::decode(Call& call, ScalarType dtype) const {
   check_dtype(call, "out_dtype", dtype, kFloatTypes);
   const StoreSink sink(call, shape_, dtype, InPlace::kNo);
   if (!call.start()) return;
-  Job decoding = job(call, dtype);
-  sink.run(decoding);
+  Job job = job_over(q_);
+  job.dtype = to_dtype(dtype);
+  job.cols = shape_.back().expect_int();
+  job.producer = producers::Decode{rows(call)};
+  sink.run(job);
 }
 
 Tensor Stored::scales_by_row() const {

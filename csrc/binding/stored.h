@@ -24,8 +24,7 @@ class Stored {
   // Of the decoded values.
   const Shape& shape() const { return shape_; }
   int64_t group_size() const { return tile_cols_; }
-  // A job with the decoder as its producer, and no sink yet.
-  Job job(Call& call, ScalarType dtype) const;
+  QuantizedRows rows(Call& call) const;
   // Declares the result, and decodes into it.
   void decode(Call& call, ScalarType dtype) const;
 

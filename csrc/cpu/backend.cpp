@@ -6,25 +6,29 @@
 
 namespace quantops::cpu {
 
-namespace portable {
-bool run(Job& job, Runtime& runtime);
-}
-namespace avx2 {
-bool run(Job& job, Runtime& runtime);
-}
-namespace avx512 {
-bool run(Job& job, Runtime& runtime);
-}
+#define QUANTOPS_DECLARE_LOOPS(isa)                 \
+  namespace isa {                                   \
+  void run(Job& job, Runtime& runtime);             \
+  bool try_run(const Gemm& gemm, Runtime& runtime); \
+  constexpr Loops kLoops = {#isa, run, try_run};    \
+  }
+
+struct Loops {
+  const char* name;
+  void (*run)(Job&, Runtime&);
+  bool (*try_run)(const Gemm&, Runtime&);
+};
+
+QUANTOPS_DECLARE_LOOPS(portable)
+#if defined(QUANTOPS_WITH_AVX)
+QUANTOPS_DECLARE_LOOPS(avx2)
+QUANTOPS_DECLARE_LOOPS(avx512)
+#endif
 
 namespace {
 
-struct Choice {
-  const char* name;
-  bool (*run)(Job&, Runtime&);
-};
-
 // QUANTOPS_CPU names the widest build to consider.
-Choice choose() {
+Loops choose() {
 #if defined(QUANTOPS_WITH_AVX)
   const char* setting = std::getenv("QUANTOPS_CPU");
   const std::string_view limit = setting != nullptr ? setting : "";
@@ -33,20 +37,22 @@ Choice choose() {
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (has_avx2 && limit != "portable") {
-    return has_avx512 && limit != "avx2" ? Choice{"avx512", avx512::run} : Choice{"avx2", avx2::run};
+    return has_avx512 && limit != "avx2" ? avx512::kLoops : avx2::kLoops;
   }
 #endif
-  return {"portable", portable::run};
+  return portable::kLoops;
 }
 
-const Choice& chosen() {
-  static const Choice choice = choose();
+const Loops& chosen() {
+  static const Loops choice = choose();
   return choice;
 }
 
 }  // namespace
 
-bool run(Job& job, Runtime& runtime) { return chosen().run(job, runtime); }
+void run(Job& job, Runtime& runtime) { chosen().run(job, runtime); }
+
+bool try_run(const Gemm& gemm, Runtime& runtime) { return chosen().try_run(gemm, runtime); }
 
 const char* instruction_set() { return chosen().name; }
 

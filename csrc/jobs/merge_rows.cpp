@@ -67,7 +67,6 @@ struct Merger {
 };
 
 bool allows_merging(const Job& job) {
-  if (std::holds_alternative<sinks::Multiply>(job.sink)) return false;
   const auto* sink = std::get_if<sinks::Quantize>(&job.sink);
   // A row that is shorter than a fixed group would leave groups of a size that the format does not have.
   if (sink != nullptr && !spec_of(sink->format).has_any_group_size && job.cols < sink->tiling.tile_cols)

@@ -11,14 +11,15 @@ using namespace py::literals;
 
 namespace {
 
-std::vector<std::string> rehearse(const std::function<void()>& calls, int multiprocessors) {
+std::vector<std::string> rehearse(const std::function<void()>& calls, int multiprocessors, int shared_bytes,
+                                  int code_path) {
   using quantops::Rehearsal;
   if (multiprocessors < 1) throw py::value_error("expected at least one multiprocessor");
   struct Scope {
     Rehearsal* outer;
     ~Scope() { Rehearsal::current() = outer; }
   };
-  Rehearsal rehearsal = {multiprocessors, {}};
+  Rehearsal rehearsal = {{multiprocessors, shared_bytes, code_path}, {}};
   const Scope scope = {std::exchange(Rehearsal::current(), &rehearsal)};
   calls();
   return rehearsal.lines;
@@ -65,9 +66,19 @@ PYBIND11_MODULE(_info, module) {
 
   module.def("formats", &named_formats);
   module.def("kernel_names", &kernel_names);
-  module.def("rehearse", &rehearse, "calls"_a, "multiprocessors"_a = 132,
+  module.def("rehearse", &rehearse, "calls"_a, "multiprocessors"_a = 132, "shared_bytes"_a = 227 << 10,
+             "code_path"_a = 90,
              "The lines that QUANTOPS_LOG would print for these calls on a GPU, by default an H100. No "
              "kernel runs.");
+  module.def(
+      "limit_gpus",
+      [](int multiprocessors, int shared_bytes, int code_path) {
+        if (multiprocessors < 0 || shared_bytes < 0 || code_path < 0)
+          throw py::value_error("expected no negative limit");
+        limit_gpus({multiprocessors, shared_bytes, code_path});
+      },
+      "multiprocessors"_a = 0, "shared_bytes"_a = 0, "code_path"_a = 0,
+      "Plans this process's launches as if its GPUs had no more than this. Zero lifts a limit.");
   module.def("cpu_instruction_set", &cpu::instruction_set);
   module.def("cuda_build", &cuda_build);
   module.def("early_launch", &early_launch);

@@ -97,7 +97,7 @@ struct FormatSpec {
 
   // Whether operators take it as their `format`.
   constexpr bool is_named() const { return group_size != 0; }
-  constexpr bool is_fp4() const { return element == DType::kE2M1; }
+  constexpr int codes_per_byte() const { return 8 / bits_of(element); }
   constexpr bool has_byte_scales() const { return bytes_of(scale_dtype) == 1; }
 };
 

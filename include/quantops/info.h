@@ -1,6 +1,7 @@
 // What the kernel library was built with, and what can run on this machine.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,8 +26,8 @@ struct Gpu {
 
 QUANTOPS_API CudaBuild cuda_build();
 
-// Those of the catalog, as plans name them.
-QUANTOPS_API std::vector<std::string> kernel_names();
+// The CUDA kernels of each family, as plans name them.
+QUANTOPS_API std::map<std::string, std::vector<std::string>> kernel_names();
 
 // Whether QUANTOPS_LOG is set.
 QUANTOPS_API bool logs_plans();

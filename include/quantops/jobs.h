@@ -1,5 +1,5 @@
-// The plain description of work that the binding hands to a back end: a producer's values, through a
-// transform if there is one, into a sink.
+// The row-wise work that the binding hands to a back end: a producer's values, through a transform
+// if there is one, into a sink.
 //
 // Each stage has parameters of its own type. Its `operands` shows `visit` every tensor that it addresses by
 // row, with the bits that a column takes there; `bits` is those of the job's values. Checking alignment and
@@ -11,7 +11,7 @@
 
 #include "quantops/activations.h"
 #include "quantops/hadamard.h"
-#include "quantops/layouts.h"
+#include "quantops/quantized_rows.h"
 #include "quantops/rope.h"
 
 namespace quantops {
@@ -114,14 +114,8 @@ struct Norm {
   }
 };
 
-// Each code times the scale of its tile.
-struct Decode {
+struct Decode : QuantizedRows {
   static constexpr bool kIsElementwise = true;
-  Rows codes;
-  DType element;
-  ScaleView scales;
-  Tiling tiling;
-  GlobalScale global_scale;
 
   void operands(int, auto& visit) {
     visit(codes, bits_of(element)), visit(scales, tiling), visit(global_scale);
@@ -174,24 +168,13 @@ struct QuantizeStatic {
   void operands(int, auto& visit) { visit(codes, bits_of(element)), visit(scale), visit(zero_point); }
 };
 
-// output = x @ values.T + bias. The values are weights that a Decode makes, with a row for each output
-// column.
-struct Multiply {
-  DenseRows x, output;
-  int64_t tokens;
-  Broadcast bias;
-
-  // Its rows are not the job's.
-  void operands(int, auto&) {}
-};
-
 }  // namespace sinks
 
 using AnyProducer =
     std::variant<producers::Load, producers::Gather, producers::LoadE4M3, producers::Transpose,
                  producers::Activate, producers::Gated, producers::GatedResidual, producers::Norm,
                  producers::Decode, producers::DecodeStatic>;
-using AnySink = std::variant<sinks::Store, sinks::Quantize, sinks::QuantizeStatic, sinks::Multiply>;
+using AnySink = std::variant<sinks::Store, sinks::Quantize, sinks::QuantizeStatic>;
 
 // `rows` by `cols` values, which are rounded to `dtype` between the producer and the sink.
 struct Job {

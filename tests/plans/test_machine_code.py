@@ -11,7 +11,7 @@ import pytest
 import quantops
 from quantops import _info
 
-BUDGET = 1300
+BUDGETS = {"row-wise": 1000, "GEMM": 200}
 # The bytes of stack that some kernels are allowed. Their threads hold 32 values in 64 registers.
 FULL_ROWS = r"row_kernel<16, 2, "
 KNOWN_SPILLS = {
@@ -69,13 +69,14 @@ def new_spills(resources):
     }
 
 
-def test_the_catalog_keeps_to_its_budget():
-    assert len(_info.kernel_names()) <= BUDGET
+@pytest.mark.parametrize("family", _info.kernel_names())
+def test_each_family_keeps_to_its_budget(family):
+    assert 0 < len(_info.kernel_names()[family]) <= BUDGETS[family]
 
 
 @pytest.mark.sm_90_code
 def test_the_library_holds_the_catalog_and_no_more(resources):
-    assert len(resources) == len(_info.kernel_names())
+    assert len(resources) == sum(map(len, _info.kernel_names().values()))
 
 
 @pytest.mark.sm_90_code

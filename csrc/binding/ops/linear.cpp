@@ -11,7 +11,7 @@ Stored checked_weights(const Call& call, const Tensor& x, const Tensor& q, const
                        const Stored::Groups& groups, int64_t tile_rows) {
   const FormatSpec& format = checked_format(call, groups.format);
   if (q.dim() != 2) call.fail("expected q to be a matrix, got shape ", q.sym_sizes());
-  const SymInt columns = q.sym_size(1) * (format.is_fp4() ? 2 : 1);
+  const SymInt columns = q.sym_size(1) * format.codes_per_byte();
   if (!holds(x.sym_size(-1).sym_eq(columns)))
     call.fail("expected q to hold the ", x.sym_size(-1), " columns of x, got ", columns, " in shape ",
               q.sym_sizes());
@@ -48,12 +48,17 @@ void linear(Call& call, const Tensor& x, const Tensor& q, const Tensor& scale, s
     return;
   }
 
-  Job job = weights.job(call, x.scalar_type());
   const Tensor target =
       output.dim() == 2 && output.stride(1) == 1 ? output : dense(call, output, Access::kWrite);
-  job.sink = sinks::Multiply{as_tokens(call, x), DenseRows(as_rows(call, target, Access::kWrite)),
-                             x.numel() / job.cols, bias ? as_one_row(call, *bias) : Broadcast{}};
-  if (!call.run(job)) multiply_in_slabs(call, job, x, bias, target);
+  const Gemm gemm = {.dtype = to_dtype(x.scalar_type()),
+                     .m = x.numel() / x.size(-1),
+                     .n = q.size(0),
+                     .k = x.size(-1),
+                     .x = as_tokens(call, x),
+                     .weights = weights.rows(call),
+                     .epilogue = {.bias = bias ? as_one_row(call, *bias) : Broadcast{},
+                                  .output = DenseRows(as_rows(call, target, Access::kWrite))}};
+  if (!call.try_run(gemm)) multiply_in_slabs(call, gemm, x, bias, target);
 }
 
 }  // namespace

@@ -22,11 +22,6 @@ void drain(const Job& job, const sinks::Store& sink, Runtime& runtime) {
   return transposed ? transpose(job, *transposed, sink, runtime) : store(job, sink, runtime);
 }
 
-void drain(const Job& job, const sinks::Multiply& sink, Runtime& runtime) {
-  log("product", job, runtime);
-  multiply(job, sink, runtime);
-}
-
 void drain(const Job& job, const sinks::QuantizeStatic& sink, Runtime& runtime) {
   log("static scales", job, runtime);
   quantize_static(job, sink, runtime);
@@ -47,13 +42,11 @@ void drain(const Job& job, const sinks::Quantize& sink, Runtime& runtime) {
 
 }  // namespace
 
-bool run(Job& job, Runtime& runtime) {
+void run(Job& job, Runtime& runtime) {
   // Starting a row costs as much as a few hundred values do.
   if (job.cols < kBlock) merge_rows(job);
-  if (const auto* sink = std::get_if<sinks::Multiply>(&job.sink); sink && !is_worth_multiplying(job, *sink))
-    return false;
   std::visit([&](const auto& sink) { drain(job, sink, runtime); }, job.sink);
-  return job.twin == nullptr || QUANTOPS_ISA::run(*job.twin, runtime);
+  if (job.twin != nullptr) QUANTOPS_ISA::run(*job.twin, runtime);
 }
 
 }  // namespace quantops::cpu::QUANTOPS_ISA

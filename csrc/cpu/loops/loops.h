@@ -15,8 +15,6 @@ using Block [[gnu::aligned(kCacheLine)]] = float[kBlock];
 void store(const Job& job, const sinks::Store& sink, Runtime& runtime);
 void store_rotated(const Job& job, const transforms::Rope& rope, const sinks::Store& sink, Runtime& runtime);
 void quantize_static(const Job& job, const sinks::QuantizeStatic& sink, Runtime& runtime);
-bool is_worth_multiplying(const Job& job, const sinks::Multiply& sink);
-void multiply(const Job& job, const sinks::Multiply& sink, Runtime& runtime);
 void quantize_groups(const Job& job, const sinks::Quantize& sink, Runtime& runtime);
 
 // For scales that are shared by several rows, or by more values than are worth keeping in a buffer.

@@ -3,6 +3,7 @@
 
 #include "cuda/primitives/memory.cuh"
 #include "cuda/primitives/threads.cuh"
+#include "quantops/floats.h"
 #include "quantops/rows.h"
 
 namespace quantops::cuda {

@@ -24,6 +24,18 @@ __device__ __forceinline__ Value& global_at(const char* address) {
   return *reinterpret_cast<Value*>(const_cast<char*>(address));
 }
 
+template <class Value>
+__device__ __forceinline__ Value shared_at(const char* address) {
+  __builtin_assume(__isShared(address));
+  return *reinterpret_cast<const Value*>(address);
+}
+
+// Keeps the compiler from working an address out again in every iteration of a loop.
+__device__ __forceinline__ const char* kept_in_registers(const char* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 template <int Width, int Count>
 __device__ __forceinline__ Words<Count> load_vectors(const char* address) {
   Words<Count> words;

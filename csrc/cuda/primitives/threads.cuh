@@ -1,27 +1,17 @@
 // Warps, registers, and starting a kernel while the one before it finishes.
 #pragma once
 
-#include "cuda/plan/kernel.h"
+#include "cuda/ptx/griddepcontrol.cuh"
+#include "cuda/runtime/launch_shape.h"
+#include "quantops/bits.h"
 
 namespace quantops::cuda {
 
 inline constexpr unsigned kFullWarp = 0xFFFFFFFF;
 
-// Every kernel's first parameter. With programmatic dependent launch (PDL), the next kernel can start before
-// this one has written its results. Otherwise it starts when this one's blocks have exited.
-struct NextKernel {
-  uint32_t starts_early;
-};
-
-// Every thread calls this before it reads or writes global memory. A branch around the trigger would make the
-// compiler treat the warp as diverged.
-__device__ __forceinline__ void wait_for_earlier_kernels([[maybe_unused]] NextKernel next) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile(
-      "{.reg .pred early; setp.ne.u32 early, %0, 0; griddepcontrol.wait;"
-      " @early griddepcontrol.launch_dependents;}" ::"r"(next.starts_early)
-      : "memory");
-#endif
+// Every thread calls this before it reads or writes global memory.
+__device__ __forceinline__ void wait_for_earlier_kernels(NextKernel next) {
+  ptx::griddepcontrol_wait_and_launch_dependents(next.starts_early);
 }
 
 // A value that depends on each of these addresses, for `compute_now`.

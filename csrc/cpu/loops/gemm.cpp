@@ -1,0 +1,185 @@
+// The GEMM for a few tokens, which are the rows of x. The weights are dequantized in registers.
+//
+// A step takes a register of a row's bytes, with a word of several codes on each lane. x is laid out to
+// match, and a lane's scale multiplies the sum over its word.
+#include <bit>
+#include <utility>
+#include <vector>
+
+#include "cpu/loops/convert.h"
+#include "cpu/loops/parallel.h"
+#include "cpu/loops/vectors.h"
+
+namespace quantops::cpu::QUANTOPS_ISA {
+namespace {
+
+// Beyond this, decoding and the framework's GEMM are faster.
+constexpr int64_t kLargestM = 4 * kLanes;
+constexpr int64_t kMostScratchBytes = 256'000'000;
+constexpr int kTokensAtOnce = 4;
+// Rows that stay in L2 while every token passes.
+constexpr int64_t kRowsAtOnce = 32;
+// Sums start afresh after this many steps, which keeps their rounding errors small.
+constexpr int64_t kStepsInASum = 16;
+
+// Only an index's lowest bits count.
+QUANTOPS_INLINE Floats look_up(Floats table, Words indices) { return __builtin_shuffle(table, indices); }
+
+// The lowest code of each word.
+template <class Element>
+QUANTOPS_INLINE Floats decode_lowest(Words words) {
+  if constexpr (Element::kBits == 4 && kLanes >= 8) {
+    constexpr float kValues[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+    const Floats values = look_up(load(kValues, kWhole), words);
+    return kLanes == 16 ? values : Floats(Words(values) | words >> 3 << 31);
+  }
+  return from_lanes<Floats>(
+      [&](int lane) { return Element::decode(words[lane] & ((1 << Element::kBits) - 1)); });
+}
+
+// The shift from a word's number to its group's, if there is one.
+std::optional<int> group_shift(const QuantizedRows& weights, int64_t cols) {
+  const auto size = static_cast<uint64_t>(weights.tiling.group_size(cols));
+  const int word_shift = ceil_log2(32 / bits_of(weights.element));
+  if (size == static_cast<uint64_t>(cols)) return 62;
+  if (!std::has_single_bit(size) || ceil_log2(size) < word_shift) return std::nullopt;
+  return ceil_log2(size) - word_shift;
+}
+
+template <class Element>
+class GemmLoop {
+ public:
+  GemmLoop(const Gemm& gemm, Runtime& runtime)
+      : gemm_(gemm),
+        weights_(gemm.weights),
+        steps_(ceil_div(gemm.k, kStep)),
+        group_shift_(*group_shift(weights_, gemm.k)),
+        x_(static_cast<float*>(runtime.scratch(gemm.m * steps_ * kStep * sizeof(float)))) {
+    parallel_for(runtime, gemm.m, gemm.k, [&](int64_t begin, int64_t end) {
+      for (int64_t token = begin; token < end; ++token) arrange(token);
+    });
+  }
+
+  void multiply_rows(int64_t begin, int64_t end) const {
+    std::vector<float> scales(weights_.scales.groups + kLanes);
+    for (int64_t first = begin; first < end; first += kRowsAtOnce) {
+      for (int64_t token = 0; token < gemm_.m; token += kTokensAtOnce) {
+        for (int64_t row = first; row < at_most(first + kRowsAtOnce, end); ++row) {
+          decode_scales(row, scales.data());
+          multiply_row<kTokensAtOnce>(row, scales.data(), token);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kCodes = kPerWord<Element>, kStep = kLanes * kCodes;
+
+  void arrange(int64_t token) const {
+    for (int64_t step = 0; step < steps_; ++step) {
+      float values[kStep] = {};
+      widen(gemm_.dtype, gemm_.x.at<F32>(token, 0), step * kStep,
+            at_most<int64_t>(kStep, gemm_.k - step * kStep), values);
+      float* arranged = x_ + (token * steps_ + step) * kStep;
+      for (int i = 0; i < kStep; ++i) arranged[i % kCodes * kLanes + i / kCodes] = values[i];
+    }
+  }
+
+  // Without the global scale.
+  void decode_scales(int64_t row, float* decoded) const {
+    const ScaleView& scales = weights_.scales;
+    const int64_t band = weights_.tiling.tile_rows == 1 ? row : row / weights_.tiling.tile_rows;
+    if (scales.group_stride != bytes_of(scales.dtype)) {
+      for (int64_t group = 0; group < scales.groups; ++group)
+        decoded[group] = scales.load(scales.at(band, group), 1);
+      return;
+    }
+    select(List<F32, E4M3, E8M0>{}, scales.dtype, [&]<class Type>(Type) {
+      for_each_vector(scales.groups,
+                      [=, stored = Stream<Type>(scales.rows.at(band), 0)](int64_t i, auto lanes) {
+                        save(decoded + i, kWhole, stored.read(i, lanes));
+                      });
+    });
+  }
+
+  template <int Tokens>
+  [[gnu::flatten]] void multiply_row(int64_t row, const float* scales, int64_t token) const {
+    if constexpr (Tokens > 1) {
+      if (token + Tokens > gemm_.m) return multiply_row<Tokens - 1>(row, scales, token);
+    }
+    const char* codes = weights_.codes.at(row);
+    const int64_t bytes = byte_offset<Element>(gemm_.k), whole_steps = bytes / sizeof(Words);
+    const Words lanes = from_lanes<Words>([](int lane) { return lane; }),
+                groups = lanes >> at_most(group_shift_, 31);
+    Floats totals[Tokens] = {}, sums[Tokens] = {};
+    const auto add = [&](int64_t step, Words words, Floats factors) {
+      Floats of_words[Tokens] = {};
+#pragma GCC unroll 8
+      for (int i = 0; i < kCodes; ++i) {
+        const Floats values = decode_lowest<Element>(words >> i * Element::kBits);
+        for (int t = 0; t < Tokens; ++t)
+          of_words[t] = multiply_add(
+              values, load(x_ + ((token + t) * steps_ + step) * kStep + i * kLanes, kWhole), of_words[t]);
+      }
+      for (int t = 0; t < Tokens; ++t) sums[t] = multiply_add(of_words[t], factors, sums[t]);
+    };
+    const auto factors_of = [&](int64_t step) {
+      return look_up(load(scales + (step * kLanes >> group_shift_), kWhole), groups);
+    };
+
+    for (int64_t first = 0; first < whole_steps; first += kStepsInASum) {
+      for (int64_t step = first; step < at_most(first + kStepsInASum, whole_steps); ++step) {
+        __builtin_prefetch(
+            reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(codes) + step * sizeof(Words) + 2048));
+        add(step, Words(load(codes + step * sizeof(Words), kWhole)), factors_of(step));
+      }
+      for (int t = 0; t < Tokens; ++t) totals[t] += std::exchange(sums[t], Floats{});
+    }
+    if (whole_steps < steps_) {
+      Words words = {};
+      std::memcpy(&words, codes + whole_steps * sizeof(Words), bytes % sizeof(Words));
+      add(whole_steps, words, factors_of(whole_steps));
+    }
+    for (int t = 0; t < Tokens; ++t) store(totals[t] + sums[t], token + t, row);
+  }
+
+  void store(Floats sums, int64_t token, int64_t row) const {
+    const Words lanes = from_lanes<Words>([](int lane) { return lane; });
+#pragma GCC unroll 4
+    for (uint32_t distance = 1; distance < kLanes; distance *= 2) sums += look_up(sums, lanes ^ distance);
+    const float global = weights_.global_scale.at(row);
+    float value = Nvfp4Rule::is_valid(global) ? sums[0] / global : from_bits(kNanBits), bias = 0;
+    if (gemm_.epilogue.bias.is_present())
+      widen(gemm_.epilogue.bias.dtype, gemm_.epilogue.bias.rows.data, row, 1, &bias);
+    value += bias;
+    select(FloatTypes{}, gemm_.dtype, [&]<class Type>(Type) {
+      const uint32_t code = Type::encode(value);
+      std::memcpy(gemm_.epilogue.output.at<Type>(token, row), &code, Type::kBits / 8);
+    });
+  }
+
+  const Gemm& gemm_;
+  const QuantizedRows& weights_;
+  int64_t steps_;
+  int group_shift_;
+  float* x_;
+};
+
+}  // namespace
+
+bool try_run(const Gemm& gemm, Runtime& runtime) {
+  if (gemm.m > kLargestM || gemm.m * round_up(gemm.k, 8 * kLanes) * 4 > kMostScratchBytes ||
+      !group_shift(gemm.weights, gemm.k))
+    return false;
+  if (runtime.is_logging)
+    runtime.log(std::string(instruction_set()) + " loops: GEMM of " + std::to_string(gemm.m) + " x " +
+                std::to_string(gemm.n) + " x " + std::to_string(gemm.k) + " " + name_of(gemm.dtype));
+  select(GroupElements{}, gemm.weights.element, [&]<class Element>(Element) {
+    const GemmLoop<Element> loop(gemm, runtime);
+    parallel_for(runtime, gemm.n, gemm.k * gemm.m / 4,
+                 [&](int64_t begin, int64_t end) { loop.multiply_rows(begin, end); });
+  });
+  return true;
+}
+
+}  // namespace quantops::cpu::QUANTOPS_ISA

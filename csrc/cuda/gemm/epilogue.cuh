@@ -1,0 +1,48 @@
+// From float32 accumulators to the output: the global scale, the bias and one rounding.
+#pragma once
+
+#include "cuda/primitives/chunk.cuh"
+#include "quantops/gemm.h"
+
+namespace quantops::cuda::gemm {
+
+template <class T>
+class Epilogue {
+ public:
+  // What one column of the output needs from memory. A mainloop loads it early, to hide the latency.
+  struct Column {
+    float global_scale = 1, bias = 0;
+  };
+
+  // A dequantizer's values are the weights times `weight_factor`, a power of two, and times the global scale.
+  Epilogue(const Gemm& gemm, float weight_factor)
+      : given_(gemm.epilogue), global_scale_(gemm.weights.global_scale), unscale_(1 / weight_factor) {}
+
+  __device__ __forceinline__ Column load(uint32_t n) const {
+    Column column = {global_scale_.at(n)};
+    const Broadcast& bias = given_.bias;
+    if (bias.is_present())
+      column.bias = load_row_value<List<T, F32>>(bias.dtype,
+                                                 bias.rows.data + size_t{n} * (bias.dtype == T::kId ? 2 : 4));
+    return column;
+  }
+
+  // The function from a column's accumulator to its result.
+  __device__ __forceinline__ auto function_of(Column column) const {
+    const float factor = !global_scale_.is_present()                ? unscale_
+                         : Nvfp4Rule::is_valid(column.global_scale) ? unscale_ / column.global_scale
+                                                                    : from_bits(kNanBits);
+    return [factor, bias = column.bias](float accumulator) { return accumulator * factor + bias; };
+  }
+
+  __device__ __forceinline__ void store(uint32_t m, uint32_t n, float result) const {
+    global_at<uint16_t>(given_.output.at<T>(m, n)) = encode_one<T>(result);
+  }
+
+ private:
+  Gemm::Epilogue given_;
+  GlobalScale global_scale_;
+  float unscale_;
+};
+
+}  // namespace quantops::cuda::gemm

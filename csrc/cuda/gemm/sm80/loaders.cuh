@@ -1,0 +1,130 @@
+// Both operands' way through shared memory. In each K tile, lane 4g + t of a warp takes vector t of the
+// weights' rows g, g + 8 and so on.
+#pragma once
+
+#include "cuda/gemm/sm80/plan.h"
+#include "cuda/primitives/chunk.cuh"
+#include "cuda/ptx/cp_async.cuh"
+
+namespace quantops::cuda::gemm::sm80 {
+
+// A warp's weights in a stage: each lane's own vectors, and then the two words that hold a K tile's scales
+// for each row. Rows past the end repeat the last, and are not stored. CodeVectors past the end are zeros.
+template <int NFragments, class Weights>
+class WeightLoader {
+ public:
+  static constexpr int kRows = 2 * NFragments, kCodeBytes = 16 * NFragments * kKTileCodeBytes;
+  static constexpr int kBytes = kCodeBytes + 16 * NFragments * kKTileScaleBytes;
+
+  __device__ __forceinline__ WeightLoader(const Schedule& schedule, const Weights& weights, uint32_t first_n)
+      : schedule_(schedule), weights_(weights), lane_(threadIdx.x % kWarpSize) {
+    const auto row = [&](uint32_t offset) { return min(first_n + offset, schedule.n - 1); };
+    unrolled<kRows>([&](int i) {
+      codes_[i] = kept_in_registers(weights.codes_of(row(8 * i + lane_ / 4)) + 16 * (lane_ % 4));
+      skews_[i] = skew_of(weights.scales_of(row(8 * i + lane_ / 4)));
+    });
+    unrolled<NFragments>(
+        [&](int i) { scales_[i] = kept_in_registers(weights.scales_of(row(16 * i + lane_ / 2))); });
+  }
+
+  // `vector` is the K tile's first.
+  __device__ __forceinline__ void load_async(char* staged, uint32_t vector) const {
+    unrolled<kRows>([&](int i) {
+      ptx::cp_async<16>(staged + 16 * (i * kWarpSize + lane_), codes_[i] + size_t{vector} * 16,
+                        vector + lane_ % 4 >= schedule_.k_vectors);
+    });
+    const int first = weights_.scale_offset(vector);
+    unrolled<NFragments>([&](int i) {
+      const int word = first - misalignment(skew_of(scales_[i]), first) + 4 * (lane_ % 2);
+      ptx::cp_async<4>(staged + kCodeBytes + 4 * (i * kWarpSize + lane_), scales_[i] + word,
+                       word >= weights_.scale_bytes());
+    });
+  }
+
+  // For row 8i + g.
+  __device__ __forceinline__ typename Weights::CodeVector read(const char* staged, uint32_t vector,
+                                                               int i) const {
+    const int first = weights_.scale_offset(vector);
+    const int in_words = misalignment(skews_[i], first) + weights_.scale_offset(vector + lane_ % 4) - first;
+    const uint32_t scales =
+        weights_.read_scales(staged + kCodeBytes + (8 * i + lane_ / 4) * kKTileScaleBytes + in_words);
+    // A word that straddles two rows could bring the next one's NaN.
+    return {shared_at<Vector<4>>(staged + 16 * (i * kWarpSize + lane_)),
+            Weights::kHasWholeWords || vector + lane_ % 4 < schedule_.k_vectors ? scales : 0};
+  }
+
+ private:
+  static __device__ __forceinline__ int skew_of(const char* scales) {
+    return reinterpret_cast<uintptr_t>(scales) & 3;
+  }
+
+  // A K tile of FP4 has whole words of scales.
+  static __device__ __forceinline__ int misalignment(int skew, int offset) {
+    return Weights::kHasWholeWords ? 0 : Weights::Element::kBits == 4 ? skew : (skew + offset) & 3;
+  }
+
+  const Schedule& schedule_;
+  const Weights& weights_;
+  uint32_t lane_;
+  const char *codes_[kRows], *scales_[NFragments];
+  int skews_[kRows];
+};
+
+// A K tile of each row of x in the M tile, which the warps along y copy together, `Copies` at a time.
+template <class Element, int Copies>
+class XLoader {
+ public:
+  static constexpr uint32_t kVectorFragments = 16 / Element::kBits,
+                            kFragments = kKTileVectors * kVectorFragments;
+  static constexpr uint32_t kRowBytes = 16 * kFragments;
+
+  __device__ __forceinline__ XLoader(const Schedule& schedule, DenseRows x, uint32_t first_m)
+      : schedule_(schedule), stride_(x.stride) {
+    const uint32_t lane = threadIdx.x % kWarpSize, fragment = lane % kFragments;
+    const uint32_t row = threadIdx.y * kWarpRows + lane / kFragments;
+    left_ = min(schedule.tile_m, schedule.m - first_m) - row;
+    source_ = kept_in_registers(x.data + (first_m + row) * x.stride + 16 * fragment);
+    vector_ = fragment / kVectorFragments;
+    target_ = offset_of(row, fragment);
+    read_ = offset_of(min(lane / 4, schedule.tile_m - 1), lane % 4 * kVectorFragments);
+  }
+
+  __device__ __forceinline__ void load_async(char* staged, uint32_t vector) const {
+    const auto start_from = [&](int first) {
+      const char* source = source_ + size_t{vector} * (16 * kVectorFragments) + first * stride_;
+      unrolled<kCopies>([&](int i) {
+        ptx::cp_async<16>(staged + target_ + (first + i * kRowsAtOnce) * kRowBytes, source,
+                          vector + vector_ >= schedule_.k_vectors,
+                          first + i * static_cast<int>(kRowsAtOnce) < left_);
+        source += kRowsAtOnce * stride_;
+      });
+    };
+    start_from(0);
+    const uint32_t cta_rows = blockDim.y * kWarpRows;
+#pragma unroll 1
+    for (uint32_t first = cta_rows; __builtin_expect(first < schedule_.tile_m, 0); first += cta_rows)
+      start_from(first);
+  }
+
+  // Of row 8 * tile + g. What is read for a row past the end reaches only that row's accumulators.
+  __device__ __forceinline__ Words<4> read(const char* staged, int tile, int fragment) const {
+    return shared_at<Vector<4>>(staged + (read_ ^ 16 * fragment) + 8 * tile * kRowBytes);
+  }
+
+ private:
+  static constexpr uint32_t kRowsAtOnce = kWarpSize / kFragments, kCopies = ceil_div(2 * Copies, kRowsAtOnce);
+  static constexpr uint32_t kWarpRows = kCopies * kRowsAtOnce;
+
+  // The fragments of a vector are shuffled, so that eight lanes' reads meet no bank twice.
+  static __device__ __forceinline__ uint32_t offset_of(uint32_t row, uint32_t fragment) {
+    return row * kRowBytes + 16 * (fragment ^ (row % 2 * (kVectorFragments / 2) + fragment / 8));
+  }
+
+  const Schedule& schedule_;
+  const char* source_;
+  int64_t stride_;
+  int left_;
+  uint32_t vector_, target_, read_;
+};
+
+}  // namespace quantops::cuda::gemm::sm80

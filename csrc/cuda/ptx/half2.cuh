@@ -1,0 +1,26 @@
+// Arithmetic on pairs of 16-bit floats. Code for GPUs before sm_80 has none, and is never planned.
+#pragma once
+
+#include "quantops/floats.h"
+
+namespace quantops::cuda::ptx {
+
+template <class T>
+__device__ __forceinline__ uint32_t cvt_x2(float value) {
+  const float both[] = {value, value};
+  return T::pack(both);
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t mul_x2(uint32_t a, [[maybe_unused]] uint32_t b) {
+#if __CUDA_ARCH__ >= 800
+  constexpr uint32_t kNegativeZeros = 0x80008000;
+  if constexpr (T::kId == DType::kBF16)
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(kNegativeZeros));
+  else
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#endif
+  return a;
+}
+
+}  // namespace quantops::cuda::ptx

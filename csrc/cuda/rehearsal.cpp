@@ -1,0 +1,30 @@
+// Every family's plans and kernels, shown without a GPU.
+#include "cuda/gemm/plan.h"
+#include "cuda/rowwise/plan/plan.h"
+#include "quantops/backend.h"
+#include "quantops/info.h"
+
+namespace quantops {
+
+Rehearsal*& Rehearsal::current() {
+  thread_local Rehearsal* rehearsal = nullptr;
+  return rehearsal;
+}
+
+void Rehearsal::run(Job& job, Runtime& runtime) const {
+  cuda::prepare(job);
+  for (const std::string& line : describe(job, cuda::make_plan(job, gpu))) runtime.log(line);
+}
+
+bool Rehearsal::try_run(const Gemm& gemm, Runtime& runtime) const {
+  const auto plan = cuda::gemm::make_plan(gemm, gpu);
+  if (!plan) return false;
+  for (const std::string& line : cuda::gemm::describe(gemm, *plan)) runtime.log(line);
+  return true;
+}
+
+std::map<std::string, std::vector<std::string>> kernel_names() {
+  return {{"row-wise", cuda::row_wise_kernel_names()}, {"GEMM", cuda::gemm::kernel_names()}};
+}
+
+}  // namespace quantops

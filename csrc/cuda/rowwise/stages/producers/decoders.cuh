@@ -1,0 +1,99 @@
+// The producers that decode codes.
+#pragma once
+
+#include "cuda/rowwise/stages/producers/loads.cuh"
+
+namespace quantops::cuda {
+
+// `scale_code` of each, which is a plain product while `largest`, a bound on their magnitudes, fits T.
+template <class T, int N>
+__device__ __forceinline__ Chunk<T, N> scale_codes(Floats<N> codes, auto scale_of, float largest) {
+  if (__builtin_expect(largest > T::kLargest, 0))
+    unrolled<N>([&](int i) { codes.at[i] = scale_code<T>(codes.at[i], scale_of(i)); });
+  else
+    unrolled<N>([&](int i) { codes.at[i] *= scale_of(i); });
+  return Chunk<T, N>::narrow(codes);
+}
+
+template <class T, class Rows, class Element>
+struct DecodeStatic : Reader<Element, Rows> {
+  using Value = T;
+  Broadcast scale, zero_point;
+
+  explicit DecodeStatic(const Job& job) : DecodeStatic(std::get<producers::DecodeStatic>(job.producer)) {}
+  explicit DecodeStatic(const producers::DecodeStatic& given)
+      : Reader<Element, Rows>{Rows(given.codes)}, scale(given.scale), zero_point(given.zero_point) {}
+
+  template <bool IsAligned>
+  __device__ __forceinline__ const char* locate(Place<IsAligned>& place) const {
+    place.side = scale.rows.at(place.row);
+    return all_of(Reader<Element, Rows>::locate(place), place.side);
+  }
+
+  template <int N>
+  __device__ __forceinline__ Chunk<T, N> compute(const Chunk<Element, N>& fetched, auto place) const {
+    const Floats<N> scales = load_broadcast<ScaleTypes, N>(scale, place.side, place);
+    Floats<N> values;
+    if (kIsInteger<Element> && zero_point.is_present()) {
+      const Floats<N> zero_points =
+          load_broadcast<ZeroPointTypes, N>(zero_point, zero_point.rows.at(place.row), place);
+      values = fetched.widen();
+      for (int i = 0; i < N; ++i) values.at[i] -= zero_points.at[i];
+    } else {
+      values = fetched.widen();
+    }
+    float largest = 0;
+    for (int i = 0; i < N; ++i) largest = fmaxf(largest, fabsf(values.at[i] * scales.at[i]));
+    return scale_codes<T>(values, [&](int i) { return scales.at[i]; }, largest);
+  }
+};
+
+// Groups are whole multiples of `Step` values: of a chunk, or with 1 of any size.
+template <class T, class Rows, class Element, int Step>
+struct Decode : Reader<Element, Rows> {
+  using Value = T;
+  static constexpr bool kIsRagged = Step == 1;
+  GlobalScale global_scale;
+  std::conditional_t<kIsRagged, Divider64, Divider32> by_group_steps;
+  ScaleView scales;
+  Bands bands;
+
+  explicit Decode(const Job& job) : Decode(std::get<producers::Decode>(job.producer), job.cols) {}
+  Decode(const producers::Decode& given, int64_t cols)
+      : Reader<Element, Rows>{Rows(given.codes)},
+        global_scale(given.global_scale),
+        by_group_steps(ceil_div(given.tiling.group_size(cols), Step)),
+        scales(given.scales),
+        bands(given.tiling) {}
+
+  template <bool IsAligned>
+  __device__ __forceinline__ const char* locate(Place<IsAligned>& place) const {
+    const char* codes = Reader<Element, Rows>::locate(place);
+    const uint64_t step = static_cast<uint64_t>(place.col) / Step;
+    place.side = kIsRagged ? codes : scales.at(bands.of_row(place.row), by_group_steps.divide(step));
+    return all_of(codes, place.side, Element::kBits == 4 ? global_scale.rows.data : codes);
+  }
+
+  template <int N>
+  __device__ __forceinline__ Chunk<T, N> compute(const Chunk<Element, N>& fetched, auto place) const {
+    const float global = Element::kBits == 4 ? global_scale.at(place.row) : 1.0f;
+    if constexpr (kIsRagged) {
+      Floats<N> values = fetched.widen();
+      const int64_t band = bands.of_row(place.row);
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        // The spare nibble of an odd FP4 row can lie past the last group.
+        const int64_t group = at_most<int64_t>(by_group_steps.divide(place.col + i), scales.groups - 1);
+        values.at[i] = scale_code<T>(values.at[i], scales.load(scales.at(band, group), global));
+      }
+      return Chunk<T, N>::narrow(values);
+    } else {
+      __builtin_assume(__isGlobal(place.side));
+      const float scale = scales.load(place.side, global);
+      // The codes are widened only now, or the scale's load would wait for theirs.
+      return scale_codes<T>(fetched.widen(), [&](int) { return scale; }, fabsf(scale) * -Element::kLowest);
+    }
+  }
+};
+
+}  // namespace quantops::cuda

@@ -1,0 +1,77 @@
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <climits>
+#include <stdexcept>
+
+#include "cuda/runtime/stream.h"
+#include "info/errors.cuh"
+#include "quantops/info.h"
+
+namespace quantops::cuda {
+namespace {
+
+// A kernel has to ask for more than this.
+constexpr int kDefaultSharedBytes = 48 << 10;
+
+struct alignas(8) DeviceFacts {
+  int16_t multiprocessors, code_path;
+  int shared_bytes;
+};
+
+__global__ void probe() {}
+
+// Any other error, such as an earlier kernel's fault, has nothing to do with the build.
+void check(cudaError_t status, int device) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  const bool is_misfit = lacks_code(status) || status == cudaErrorInsufficientDriver;
+  const std::string reason = is_misfit ? why_cuda_fails(device) : "";
+  throw std::runtime_error(reason.empty() ? std::string("CUDA error: ") + cudaGetErrorString(status)
+                                          : reason);
+}
+
+DeviceFacts facts_of(int device) {
+  static std::atomic<DeviceFacts> known[INT8_MAX + 1];
+  DeviceFacts facts = known[device].load(std::memory_order_relaxed);
+  if (facts.multiprocessors != 0) return facts;
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, probe), device);
+  int multiprocessors = 0;
+  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device), device);
+  check(cudaDeviceGetAttribute(&facts.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), device);
+  facts.multiprocessors = static_cast<int16_t>(multiprocessors);
+  facts.code_path = static_cast<int16_t>(attributes.ptxVersion);
+  known[device].store(facts, std::memory_order_relaxed);
+  return facts;
+}
+
+}  // namespace
+
+Stream::Stream(const Runtime& runtime) : device_(runtime.device), stream_(runtime.stream) {
+  const DeviceFacts facts = facts_of(device_);
+  gpu_ = limited({facts.multiprocessors, facts.shared_bytes, facts.code_path});
+}
+
+void Stream::launch_untyped(const LaunchShape& shape, const void* kernel, void** arguments) const {
+  // Always the most, since other threads launch the kernel too.
+  if (shape.shared_bytes > kDefaultSharedBytes)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               facts_of(device_).shared_bytes),
+          device_);
+
+  cudaLaunchAttribute overlap;
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  // The code decides, not the GPU: older code on a newer GPU has no wait in it.
+  const unsigned attributes = gpu_.code_path >= 90 ? 1 : 0;
+  const cudaLaunchConfig_t config = {dim3(static_cast<unsigned>(shape.blocks)),
+                                     dim3(shape.threads_x, shape.threads_y),
+                                     static_cast<size_t>(shape.shared_bytes),
+                                     static_cast<cudaStream_t>(stream_),
+                                     &overlap,
+                                     attributes};
+  check(cudaLaunchKernelExC(&config, kernel, arguments), device_);
+}
+
+}  // namespace quantops::cuda
