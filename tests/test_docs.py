@@ -55,7 +55,9 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "benchmarks" / "TABLES.md"], ids=page_name
+    "page",
+    [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", ROOT / "benchmarks" / "TABLES.md"],
+    ids=page_name,
 )
 def test_relative_links_resolve(page):
     links = re.findall(r"\]\(([^):\s]+)\)", prose(page))
