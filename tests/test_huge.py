@@ -46,7 +46,7 @@ def cut(tensor, blocks):
 
 
 def decoder(x, format, group_size, layout):
-    q, scale = quantops.quantize_groups(x, format, group_size, layout)
+    q, scale = call("quantize_groups", x, format, group_size, layout).run()
     return call("dequantize_groups", q, scale, format, group_size, layout)
 
 

@@ -80,7 +80,7 @@ def test_zero_groups_decode_to_zeros(device):
     )
     global_scale = quantops.calculate_nvfp4_global_scale(x)
     decoded = [
-        *(quantops.dequantize_groups(*check("quantize_groups", x, format), format) for format in FORMATS),
+        *(check("dequantize_groups", *check("quantize_groups", x, format), format)[0] for format in FORMATS),
         quantops.dequantize_groups(*sglang.check(), "fp8"),
         quantops.dequantize_groups(
             *check("fp4_quantize", x, global_scale, 16), "nvfp4", 16, "swizzled", global_scale
@@ -199,7 +199,9 @@ def test_the_largest_values_decode_to_finite_ones(device, dtype):
 
 def test_decoding_saturates_near_the_range_and_overflows_far_from_it(device):
     x = torch.tensor([[60000], [-60000], [1e5], [1.3e5], [-1e6]], device=device).expand(5, 32)
-    (decoded,) = check("dequantize_groups", *check("quantize_groups", x, "mxfp4"), "mxfp4", out_dtype=torch.float16)
+    (decoded,) = check(
+        "dequantize_groups", *check("quantize_groups", x, "mxfp4"), "mxfp4", out_dtype=torch.float16
+    )
     assert decoded[:, 0].tolist() == [65504, -65504, 65504, float("inf"), -float("inf")]
 
 

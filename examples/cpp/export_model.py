@@ -18,7 +18,9 @@ class Model(torch.nn.Module):
         super().__init__()
         self.weight = torch.nn.Buffer(torch.rand(WIDTH, dtype=torch.bfloat16) + 0.5)
         # Calibrated ahead of time, here for activations of up to 64.
-        self.global_scale = torch.nn.Buffer(quantops.calculate_nvfp4_global_scale(torch.tensor([[64.0]])).amin())
+        self.global_scale = torch.nn.Buffer(
+            quantops.calculate_nvfp4_global_scale(torch.tensor([[64.0]])).amin()
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         q, scale = quantops.rms_norm_quantize(x, self.weight, 1e-6, "fp8")
@@ -26,7 +28,9 @@ class Model(torch.nn.Module):
         q, scale = quantops.act_and_mul_quantize(
             hidden, "silu", "nvfp4", layout="swizzled", global_scale=self.global_scale
         )
-        return quantops.dequantize_groups(q, scale, "nvfp4", layout="swizzled", global_scale=self.global_scale)
+        return quantops.dequantize_groups(
+            q, scale, "nvfp4", layout="swizzled", global_scale=self.global_scale
+        )
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from tests.support.asserts import assert_same_bytes
 from tests.support.calls import MUTATING
 from tests.support.catalog import DIFFERENTIABLE, SAMPLES, samples_of
 from tests.support.data import noise
+from tests.support.formats import unit_global_scale
 
 from .programs import ALIASES, Program
 
@@ -48,15 +49,19 @@ def test_one_compilation_serves_every_shape_of_gradient(device, sample):
 
 
 def groups(format, size=None, layout="row", rule=None):
-    return lambda x: quantops.dequantize_groups(
-        *quantops.quantize_groups(x, format, size, layout, rule), format, size, layout
-    )
+    def chain(x):
+        global_scale = unit_global_scale(format, x.device)
+        q, scale = quantops.quantize_groups(x, format, size, layout, rule, global_scale)
+        return quantops.dequantize_groups(q, scale, format, size, layout, global_scale)
+
+    return chain
 
 
 def flat_groups(format):
     def chain(x):
-        q, scale = quantops.quantize_groups(x, format)
-        return quantops.dequantize_groups(q, scale.flatten(), format)
+        global_scale = unit_global_scale(format, x.device)
+        q, scale = quantops.quantize_groups(x, format, global_scale=global_scale)
+        return quantops.dequantize_groups(q, scale.flatten(), format, global_scale=global_scale)
 
     return chain
 

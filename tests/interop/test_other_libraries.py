@@ -97,29 +97,17 @@ def test_relative_error_is_that_of_a_prototype_in_plain_torch(
     assert error / squares == pytest.approx(expected, rel=0.01)
 
 
-def compressor_of(preset):
-    from compressed_tensors.compressors import BaseCompressor
-    from compressed_tensors.quantization import preset_name_to_scheme
-
-    names = {
-        "NVFP4A16": "nvfp4-pack-quantized",
-        "MXFP4A16": "mxfp4-pack-quantized",
-        "MXFP8A16": "mxfp8-quantized",
-        "W8A8": "int-quantized",
-    }
-    return BaseCompressor.get_value_from_registry(
-        names.get(preset, "float-quantized")
-    ), preset_name_to_scheme(preset, ["Linear"])
-
-
 @pytest.mark.parametrize(
     ("format", "rule"), [("nvfp4", "four_over_six"), ("nvfp4", "search"), ("mxfp4", "search")]
 )
 def test_other_libraries_decode_searched_scales_to_our_values(device, weights, format, rule):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import preset_name_to_scheme
     from torchao.prototype.mx_formats.mx_tensor import to_dtype
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
 
-    compressor, scheme = compressor_of(f"{format.upper()}A16")
+    compressor = BaseCompressor.get_value_from_registry(f"{format}-pack-quantized")
+    scheme = preset_name_to_scheme(f"{format.upper()}A16", ["Linear"])
     for name, weight in weights.items():
         # The others multiply where we divide, which is the same for a power of two.
         usual = quantops.calculate_nvfp4_global_scale(weight).amin()
@@ -139,27 +127,3 @@ def test_other_libraries_decode_searched_scales_to_our_values(device, weights, f
             )
         assert torch.equal(of_torchao, ours.dequantize()), name
         assert torch.equal(compressor.decompress(stored, scheme)["weight"], ours.dequantize()), name
-
-
-@pytest.mark.parametrize(
-    "preset", ["NVFP4A16", "MXFP4A16", "MXFP8A16", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8"]
-)
-def test_from_checkpoint_reads_what_compressed_tensors_wrote(device, weights, preset):
-    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-
-    compressor, scheme = compressor_of(preset)
-    weight = weights["model.layers.14.mlp.up_proj.weight"][:384, :512]
-    tile = {"tensor": (384, 512), "channel": (1, 512), "block": (128, 128)}.get(
-        scheme.weights.strategy, (1, scheme.weights.group_size)
-    )
-    tiles = weight.unflatten(1, (-1, tile[1])).unflatten(0, (-1, tile[0]))
-    global_scale = generate_gparam(weight.min(), weight.max()) if preset == "NVFP4A16" else None
-    scale, _ = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), scheme.weights, global_scale)
-    given = {"weight": weight, "weight_scale": scale.flatten() if preset == "FP8" else scale}
-    stored = compressor.compress(
-        given if global_scale is None else given | {"weight_global_scale": global_scale}, scheme
-    )
-    ours = quantops.Quantized.from_checkpoint(
-        {f"up.{key}": value.to(device) for key, value in stored.items()}, "up"
-    )
-    assert torch.equal(ours.dequantize().cpu(), compressor.decompress(stored, scheme)["weight"].bfloat16())

@@ -104,7 +104,7 @@ def test_gathered_rows(device, format, dtype, width):
     gatherer.check_out()
     inside = indices.clamp(0, 2).int()
     assert_same_results(
-        quantops.gather_quantize(x, inside, *format), quantops.quantize_groups(x[inside], *format)
+        gatherer.replace(row_indices=inside).run(), call("quantize_groups", x[inside], *format).run()
     )
 
 
@@ -143,7 +143,7 @@ def test_each_matrix_is_swizzled_on_its_own(device, format, shape):
     q, scale = quantizer.check()
     quantizer.check_out()
     for matrix, its_scale in zip(x.view(-1, *shape[-2:]), scale.view(-1, *scale.shape[-2:]), strict=True):
-        assert_same_bytes(its_scale.flatten(), quantops.quantize_groups(matrix, format, layout="swizzled")[1])
+        assert_same_bytes(its_scale.flatten(), check("quantize_groups", matrix, format, layout="swizzled")[1])
     for layout in ("swizzled", "swizzled_batched"):
         check("dequantize_groups", q, scale, format, None, layout)
 

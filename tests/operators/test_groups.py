@@ -1,11 +1,9 @@
 """`quantize_groups` and `dequantize_groups`."""
 
-
 import numpy as np
 import pytest
 import torch
 
-import quantops
 from tests.oracle import scales
 from tests.oracle.groups import FORMATS, SEARCHES
 from tests.support import data, stress
@@ -24,6 +22,7 @@ from tests.support.formats import (
     rows_for,
     width_for,
 )
+from tests.support.misuse import assert_refused
 
 each_dtype = pytest.mark.parametrize("dtype", data.FLOAT_DTYPES, ids=str)
 each_format = pytest.mark.parametrize("format", FORMATS)
@@ -188,7 +187,7 @@ def test_a_flat_scale_that_fits_two_layouts_is_refused(device, format):
     ],
 )
 def test_a_scale_with_one_reading_is_read(device, format, shape, flat, layout):
-    q, scale = quantops.quantize_groups(data.noise(shape, torch.bfloat16, device), format)
+    q, scale = check("quantize_groups", data.noise(shape, torch.bfloat16, device), format)
     check("dequantize_groups", q, scale.view(-1) if flat else scale, format, layout=layout)
 
 

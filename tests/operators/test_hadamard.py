@@ -53,7 +53,7 @@ def test_fused_equals_unfused(device, size, width):
     for format in options:
         assert_same_results(
             check("quantize_groups", x, **format, hadamard=size),
-            quantops.quantize_groups(quantops.hadamard_transform(x, size), **format),
+            call("quantize_groups", quantops.hadamard_transform(x, size), **format).run(),
         )
         call("act_quantize", x, "relu2", **format, hadamard=size, row_counts=counts).check_out()
         check("gather_quantize", x[0], counts, **format, hadamard=size)

@@ -59,7 +59,7 @@ def check_bound(linear):
 @pytest.mark.parametrize("tokens", [1, 7, 13, 32, 70])
 def test_few_tokens_on_tensor_cores(device, stored, dtype, tokens):
     linear = product(stored, tokens, 52, 576, dtype, device, dtype if tokens % 2 else None)
-    assert [kernel.partition(",")[0] for kernel in kernels_in(plan_of(linear))] == ["product"]
+    assert [kernel.partition(",")[0] for kernel in kernels_in(plan_of(linear))] == ["GEMM by mma.sync"]
     check_bound(linear)
 
 
@@ -216,7 +216,9 @@ def test_other_threads_never_see_a_flag_change(device):
     with ThreadPoolExecutor(1) as pool:
         calls = pool.submit(lambda: [linear.run() for _ in range(300)])
         while not calls.done():
-            seen.add((flags.allow_bf16_reduced_precision_reduction, flags.allow_fp16_reduced_precision_reduction))
+            seen.add(
+                (flags.allow_bf16_reduced_precision_reduction, flags.allow_fp16_reduced_precision_reduction)
+            )
     assert len(calls.result()) == 300 and seen == {(True, True)}
 
 
@@ -230,7 +232,12 @@ SCALE_FORMS = {
 
 @pytest.mark.parametrize(
     ("stored", "form"),
-    [("nvfp4", "by row"), ("fp8 tiles", "by row"), ("fp8 channels", "flat"), *(("mxfp4", form) for form in SCALE_FORMS)],
+    [
+        ("nvfp4", "by row"),
+        ("fp8 tiles", "by row"),
+        ("fp8 channels", "flat"),
+        *(("mxfp4", form) for form in SCALE_FORMS),
+    ],
 )
 def test_the_backward_pass_decodes_in_slabs_and_only_if_it_has_to(device, stored, form):
     rows, cols = 4200, 4096

@@ -64,7 +64,7 @@ def assert_fusing_changes_nothing(plain, choices):
     for options in choices:
         if output.shape[-1] == width_for(options["format"], output.shape[-1]):
             fused = call(f"{plain.operator}_quantize", **plain.arguments, **options)
-            expected = *quantops.quantize_groups(output, **options), *total
+            expected = *call("quantize_groups", output, **options).run(), *total
             assert_same_results(fused.run(), expected, repr(fused))
 
 

@@ -66,7 +66,7 @@ def test_a_flat_scale_with_two_readings_needs_its_layout(device):
 def test_a_converted_scale_is_what_the_quantizer_gives(device, format, shape):
     rule, x = "nvfp4" if format == "nvfp4" else "ceil", weights(device, *shape)
     layouts = [layout for layout in formats.LAYOUTS if formats.fits(format, layout, rule)]
-    results = {layout: quantops.quantize_groups(x, format, None, layout, rule) for layout in layouts}
+    results = {layout: check("quantize_groups", x, format, None, layout, rule) for layout in layouts}
     for source, target in itertools.product(sorted(results), repeat=2):
         (converted,) = check("convert_layout", *results[source], format, source, target)
         assert_same_bytes(converted, results[target][1], f"{source} to {target}")
@@ -183,11 +183,15 @@ def test_functions_require_a_global_scale_and_operators_take_none_for_one(device
     x, one = weights(device, 4, 64), torch.ones((), device=device)
     arguments = *NVFP4_CALLS[name](x, *check("quantize_groups", x, "nvfp4")), "nvfp4"
     function = getattr(quantops, name)
-    with pytest.raises(RuntimeError, match=rf"quantops::{name}: .*global_scale.*calculate_nvfp4_global_scale"):
+    with pytest.raises(
+        RuntimeError, match=rf"quantops::{name}: .*global_scale.*calculate_nvfp4_global_scale"
+    ):
         function(*arguments)
     assert_same_results(call(name, *arguments).run(), as_tuple(function(*arguments, global_scale=one)))
 
 
 def test_a_stored_global_scale_of_none_is_one(device):
     q, scale = check("quantize_groups", weights(device, 4, 64), "nvfp4")
-    assert_same_bytes(Quantized(q, scale, "nvfp4", 16).dequantize(), *check("dequantize_groups", q, scale, "nvfp4"))
+    assert_same_bytes(
+        Quantized(q, scale, "nvfp4", 16).dequantize(), *check("dequantize_groups", q, scale, "nvfp4")
+    )

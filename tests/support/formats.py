@@ -1,5 +1,7 @@
 """The valid combinations of format, layout and scale rule, and sizes that pick different kernels."""
 
+import torch
+
 from tests.oracle.groups import FORMATS
 
 LAYOUTS = ("row", "column", "column_tma", "packed_tma", "swizzled", "swizzled_batched")
@@ -24,6 +26,11 @@ def rows_for(width):
 
 def width_for(format, width):
     return width + width % 2 if format in FP4_FORMATS else width
+
+
+def unit_global_scale(format, device):
+    """What the operators take None for, and the Python functions have to be given."""
+    return torch.ones((), device=device) if format == "nvfp4" else None
 
 
 def fits(format, layout, rule):
