@@ -1,6 +1,5 @@
 """A quantized tensor: codes, and all that a decoder needs beside them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from quantops import _info
-from quantops.checkpoints import Tensors, read_weight
+from quantops.checkpoints import Config, ConfigObject, Tensors, read_weight
 from quantops.ops.checks import check_dtype
 from quantops.ops.formats import (
     convert_layout,
@@ -119,12 +118,12 @@ class Quantized:
 
     @classmethod
     def from_checkpoint(
-        cls, tensors: Tensors, prefix: str, config: Mapping[str, Any] | None = None
+        cls, tensors: Tensors, prefix: str, config: Config | ConfigObject | None = None
     ) -> "Quantized":
         """The weight named `prefix` among a checkpoint's `tensors`, which may be an open safetensors file.
 
-        `config` is the checkpoint's `quantization_config`. Without it, this reads only what keys, dtypes and
-        shapes settle.
+        `config` is the checkpoint's `quantization_config`, as a dict or as the library's object. Without it,
+        this reads only what keys, dtypes and shapes settle.
         """
         return cls(**read_weight(tensors, prefix, config))
 

@@ -4,7 +4,7 @@ import torch
 
 from quantops.checkpoints.elements import PER_ROW, PER_TENSOR, eight_bit, mxfp4, nvfp4, tile_count
 from quantops.checkpoints.stored import Config, Reading, StoredWeight, Unreadable, ambiguous, unsupported
-from quantops.checkpoints.swizzle import has_swizzled_shape, looks_swizzled, unswizzle
+from quantops.checkpoints.swizzle import has_swizzled_shape, may_be_swizzled, unswizzle
 
 # An option of the exporter, which it records nowhere. The caller adds it to the config.
 _SWIZZLE_OPTION = "enable_swizzle_layout"
@@ -21,7 +21,7 @@ def read_nvfp4(stored: StoredWeight, group_size: int = 16, is_swizzled: bool | N
     if is_swizzled:
         scale = unswizzle(scale, *grid)
     elif is_swizzled is None and (
-        looks_swizzled(q, scale, grid[1]) or (rewrote_file(stored) and has_swizzled_shape(scale, *grid))
+        may_be_swizzled(q, scale, grid[1]) or (rewrote_file(stored) and has_swizzled_shape(scale, *grid))
     ):
         raise ambiguous(
             "its scales may be swizzled",

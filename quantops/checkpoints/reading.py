@@ -19,7 +19,15 @@ from quantops.checkpoints import (
     without_config,
 )
 from quantops.checkpoints.elements import has_any
-from quantops.checkpoints.stored import Config, Reading, StoredWeight, Tensors, Unreadable, unsupported
+from quantops.checkpoints.stored import (
+    Config,
+    ConfigObject,
+    Reading,
+    StoredWeight,
+    Tensors,
+    Unreadable,
+    unsupported,
+)
 
 Reader = Callable[[StoredWeight, Config], Reading]
 
@@ -121,8 +129,8 @@ def _read(stored: StoredWeight, config: Config | None) -> Reading:
     return _without_padded_rows(stored, reading)
 
 
-def read_weight(tensors: Tensors, prefix: str, config: Any = None) -> Reading:
-    """The arguments of `Quantized` for the weight at `prefix`. `config` is a dict, or has `to_dict()`."""
+def read_weight(tensors: Tensors, prefix: str, config: Config | ConfigObject | None = None) -> Reading:
+    """The arguments of `Quantized` for the weight at `prefix`."""
     if not isinstance(tensors, Mapping) and not hasattr(tensors, "get_tensor"):
         raise TypeError(
             "quantops.Quantized.from_checkpoint: expected a mapping of tensors or an open safetensors file, "

@@ -14,6 +14,12 @@ class OpenFile(Protocol):
     def metadata(self) -> Mapping[str, str] | None: ...
 
 
+class ConfigObject(Protocol):
+    """A config class of transformers, diffusers or compressed-tensors."""
+
+    def to_dict(self) -> Mapping[str, Any]: ...
+
+
 Tensors = Mapping[str, Tensor] | OpenFile
 Config = Mapping[str, Any]
 # Arguments of Quantized.

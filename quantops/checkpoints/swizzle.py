@@ -2,12 +2,15 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool1d, adaptive_max_pool1d
 
 from quantops.checkpoints.elements import FP8, tile_count
 from quantops.checkpoints.stored import Unreadable
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _SAMPLED_ROWS = 256
+# A group's mean magnitude over its largest is above 0.5 for uniform noise, and 0.4 or less for normal noise.
+_FULLEST_WITH_A_TAIL = 0.46
 
 
 def _padded(rows: int, groups: int) -> tuple[int, int]:
@@ -26,14 +29,12 @@ def has_swizzled_shape(scale: Tensor, rows: int, groups: int) -> bool:
     return scale.element_size() == 1 and scale.shape == _padded(rows, groups)
 
 
-def _mean_magnitudes(q: Tensor, groups: int) -> Tensor:
+def _magnitudes(q: Tensor) -> Tensor:
     if q.dtype in FP8:
-        magnitudes = q.float().abs()
-    else:
-        # The sum of a byte's two magnitudes, whose order does not matter.
-        table, pairs = torch.tensor(_E2M1, device=q.device), q.view(torch.uint8).int()
-        magnitudes = table[pairs & 7] + table[pairs >> 4 & 7]
-    return torch.nn.functional.adaptive_avg_pool1d(magnitudes, groups)
+        return q.float().abs()
+    # A byte's two codes are in one group, so their order does not matter.
+    pairs = q.view(torch.uint8).int()
+    return torch.tensor(_E2M1, device=q.device)[torch.stack([pairs & 7, pairs >> 4 & 7], 2).flatten(1)]
 
 
 def _correlation(magnitudes: Tensor, scale: Tensor) -> Tensor:
@@ -46,11 +47,12 @@ def _correlation(magnitudes: Tensor, scale: Tensor) -> Tensor:
     return torch.cosine_similarity(logs[0].flatten(), logs[1].flatten(), dim=0)
 
 
-def looks_swizzled(q: Tensor, scale: Tensor, groups: int) -> bool:
-    """Whether the padding or the values speak for the swizzled order. This is evidence for refusing only.
+def may_be_swizzled(q: Tensor, scale: Tensor, groups: int) -> bool:
+    """Whether the padding or the values speak for the swizzled order, or the values cannot speak at all.
 
     A group that got a larger scale than its neighbours got smaller codes in return, so the two correlate
-    negatively in the right order, and not at all in the other.
+    negatively in the right order, and not at all in the other. That takes a distribution with a tail, which
+    the uniform noise of an untrained layer lacks. This is evidence for refusing only.
     """
     rows = q.shape[-2]
     if not has_swizzled_shape(scale, rows, groups):
@@ -59,7 +61,12 @@ def looks_swizzled(q: Tensor, scale: Tensor, groups: int) -> bool:
         return True
     if q.dim() != 2 or q.is_meta or q.numel() == 0:
         return False
-    sample, magnitudes = scale[:_SAMPLED_ROWS], _mean_magnitudes(q[:_SAMPLED_ROWS], groups)
-    lead = _correlation(magnitudes, sample) - _correlation(magnitudes, unswizzle(sample, *sample.shape))
+    sample, magnitudes = scale[:_SAMPLED_ROWS], _magnitudes(q[:_SAMPLED_ROWS])
+    means, largest = adaptive_avg_pool1d(magnitudes, groups), adaptive_max_pool1d(magnitudes, groups)
+    lead = _correlation(means, sample) - _correlation(means, unswizzle(sample, *sample.shape))
     # Trained weights give a lead of 0.45 or more, and chance gives about 1.4 / sqrt(n).
-    return bool(lead > max(0.15, 7 / sample.numel() ** 0.5))
+    if lead.abs() > max(0.15, 7 / sample.numel() ** 0.5):
+        return bool(lead > 0)
+    scale_bytes = scale.view(torch.uint8)
+    order_matters = not torch.equal(scale_bytes, unswizzle(scale_bytes, rows, groups))
+    return order_matters and bool(means.sum() > _FULLEST_WITH_A_TAIL * largest.sum())

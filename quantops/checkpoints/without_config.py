@@ -6,7 +6,7 @@ from torch import Tensor
 from quantops.checkpoints import compressed_tensors, deepseek, gpt_oss, modelopt
 from quantops.checkpoints.elements import E8M0, FP4, FP8, eight_bit, has_any, mxfp4, tile_count
 from quantops.checkpoints.stored import Config, Reading, StoredWeight, ambiguous
-from quantops.checkpoints.swizzle import looks_swizzled
+from quantops.checkpoints.swizzle import may_be_swizzled
 from quantops.checkpoints.tiles import infer_tile
 
 _SCALE_KEYS = (".weight_scale", ".weight_scale_inv", ".scale", ".qscale_weight", ".scale_weight")
@@ -30,7 +30,7 @@ def _read_fp4_or_eight_bit(q: Tensor, scale: Tensor) -> Reading:
             return mxfp4(q, scale)
         if scale.shape == (*q.shape[:-1], tile_count(2 * width, 32)):
             raise ambiguous("it can be read as mxfp4 or as int8")
-    if q.dtype in FP8 and scale.dtype in E8M0 and looks_swizzled(q, scale, tile_count(width, 32)):
+    if q.dtype in FP8 and scale.dtype in E8M0 and may_be_swizzled(q, scale, tile_count(width, 32)):
         raise ambiguous(
             "its scales may be swizzled",
             "Passing the checkpoint's `config` settles it. For a ComfyUI file, pass the open file, whose "

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import quantops
 from quantops import Quantized
 from tests.checkpoints import writers
 from tests.checkpoints.writers import OpenFile, assert_reads, assert_refused, compressed_tensors_config, layer
@@ -145,6 +146,23 @@ def test_modelopts_swizzled_export_is_refused_until_the_config_names_it(device, 
     tensors = layer(device, weight=q, weight_scale=writers.swizzled(scale), weight_scale_2=torch.ones(()))
     assert_refused("swizzled.*enable_swizzle_layout", tensors, modelopt("NVFP4"))
     assert_reads(values, tensors, modelopt("NVFP4", enable_swizzle_layout=True))
+
+
+@pytest.mark.parametrize("shape", [(128, 64), (256, 512)], ids=str)
+def test_uniform_weights_hide_the_order_of_their_scales_so_the_config_has_to_name_it(device, shape):
+    uniform = torch.rand(shape, generator=torch.Generator().manual_seed(0)) - 0.5
+    ours = quantops.Quantized.from_float(uniform, "nvfp4", global_scale=torch.tensor(4096.0))
+    for is_swizzled, scale in ((False, ours.scale), (True, writers.swizzled(ours.scale))):
+        tensors = layer(device, weight=ours.q, weight_scale=scale, weight_scale_2=1 / ours.global_scale)
+        for config in (None, modelopt("NVFP4")):
+            assert_refused("swizzled.*enable_swizzle_layout", tensors, config)
+        assert_reads(ours.dequantize(), tensors, modelopt("NVFP4", enable_swizzle_layout=is_swizzled))
+
+
+def test_scales_that_are_the_same_in_both_orders_are_read(device):
+    q, scale = torch.full((128, 32), 0x77, dtype=torch.uint8), torch.ones(128, 4).to(writers.E4M3)
+    tensors = layer(device, weight=q, weight_scale=scale, weight_scale_2=torch.ones(()))
+    assert_reads(torch.full((128, 64), 6.0), tensors, modelopt("NVFP4"))
 
 
 def test_modelopts_copy_of_comfyuis_header_does_not_swap_the_nibbles():
