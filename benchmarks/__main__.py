@@ -17,27 +17,20 @@ from typing import Any
 
 import torch
 
-from benchmarks.cases import CPU_SUITES, Case, all_cases
-from benchmarks.measure import Bench
-from benchmarks.peers import PEERS, installed_versions
-from benchmarks.peers.pool import jobs_for, time_peers
-from benchmarks.results import DIRECTORY, Results
+import quantops
+from benchmarks import beside
+from benchmarks.peers import installed_versions
+from benchmarks.peers.pool import Job, time_peers
+from benchmarks.results import FLOOR, OURS, Key, Record, Results, describe_error
+from benchmarks.suite import Suite
+from benchmarks.suites import SUITES
 from benchmarks.summary import summarize
+from benchmarks.timing import make_timer
+from benchmarks.workloads import Case
 
-GPU_SUITES = (
-    "first-call",
-    "host",
-    "table",
-    "mlp",
-    "models",
-    "decode",
-    "experts",
-    "fp4",
-    "linear",
-    "cliffs",
-    "views",
-    "growth",
-)
+Chosen = dict[Key, tuple[Suite, Case]]
+
+PEERS = {peer.name: peer for suite in SUITES.values() for peer in suite.peers}
 SAVE_SECONDS = 2
 CORES = len(os.sched_getaffinity(0))
 
@@ -45,46 +38,45 @@ CORES = len(os.sched_getaffinity(0))
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add(
-        "--suites",
-        nargs="+",
-        choices=(*GPU_SUITES, *CPU_SUITES),
-        help="default: all GPU suites, or the CPU suites with no GPU",
-    )
-    add("--match", default="", metavar="REGEX", help="only the cases whose name matches, in any letter case")
-    add("--rows", nargs="+", type=int, help="only the cases with these numbers of rows")
+    add("--suites", nargs="+", choices=SUITES, help="default: all GPU suites, or the CPU suites with no GPU")
+    add("--match", nargs="+", default=[], metavar="REGEX", help="only the cases whose name matches them all")
+    add("--rows", nargs="+", type=int, help="only the cases with these numbers of rows or tokens")
     add("--peers", nargs="+", choices=(*PEERS, "none"), default=list(PEERS), help="default: all")
-    add("--list", action="store_true", help="print the chosen cases and stop")
-    add("--output", type=Path, help="default: benchmarks/results/DEVICE.json")
-    add("--update", action="store_true", help="merge into an existing output; other timings stay")
+    mode = parser.add_mutually_exclusive_group(required=True)
+    mode.add_argument("--output", type=Path, metavar="FILE", help="a new file for the results")
+    mode.add_argument(
+        "--beside", type=Path, metavar="FOLDER", help="compare with the build in FOLDER/quantops"
+    )
+    mode.add_argument("--list", action="store_true", help="print the chosen cases and stop")
     add("--compare", type=Path, metavar="FILE", help="print, but do not save, the peers' timings from FILE")
     add("--workers", type=int, default=max(2, min(15, CORES - 1)), help="processes that compile peers")
     add("--deadline", type=float, default=1800, metavar="SECONDS", help="time allowed for compiling peers")
     return parser
 
 
-def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tuple[str, list[Case]]:
+def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tuple[str, Chosen]:
     """The device, and the cases to run on it."""
-    suites = set(options.suites or (GPU_SUITES if torch.cuda.is_available() else CPU_SUITES))
-    on_cpu = suites <= set(CPU_SUITES)
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    names = options.suites or [name for name, suite in SUITES.items() if suite.device == default_device]
     try:
-        pattern = re.compile(options.match, re.IGNORECASE)
+        patterns = [re.compile(pattern, re.IGNORECASE) for pattern in options.match]
     except re.error as error:
         parser.error(f"--match is not a regular expression: {error}")
-    cases = [
-        case
-        for case in all_cases()
-        if case.suite in suites and pattern.search(case.name) and case.rows in (options.rows or [case.rows])
-    ]
-    if not cases:
+    chosen: Chosen = {
+        (name, case.name, case.rows): (SUITES[name], case)
+        for name in names
+        for case in SUITES[name].cases
+        if all(pattern.search(case.name) for pattern in patterns)
+        and case.rows in (options.rows or [case.rows])
+    }
+    if not chosen:
         parser.error("no case fits --suites, --match and --rows")
-    if not on_cpu and suites & set(CPU_SUITES):
+    device, *others = {SUITES[name].device for name in names}
+    if others:
         parser.error("the CPU suites have a results file of their own, so run them apart from the others")
-    if not on_cpu and not torch.cuda.is_available() and not options.list:
+    if device == "cuda" and not torch.cuda.is_available() and not options.list:
         parser.error("these suites need a GPU, and torch finds none")
-    if options.workers < 1:
-        parser.error("--workers must be at least 1")
-    return "cpu" if on_cpu else "cuda", cases
+    return device, chosen
 
 
 def _device_name(device: str) -> str:
@@ -94,62 +86,79 @@ def _device_name(device: str) -> str:
     return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
 
 
-def _default_output(device: str) -> Path:
-    model = re.search(r"\w*\d\w*", _device_name(device)) if device == "cuda" else None
-    return DIRECTORY / f"{model[0].lower() if model else device}.json"
-
-
 def _describe_run(options: argparse.Namespace) -> dict[str, Any]:
     # Only the options that choose cases: paths mean nothing on another machine.
     words = ["python", "-m", "benchmarks"]
     for name in ("suites", "match", "rows", "peers"):
         if (value := getattr(options, name)) != _parser().get_default(name):
-            words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+            words += [f"--{name}", *map(str, value)]
     versions = {"Python": platform.python_version(), **installed_versions(), "torch": torch.__version__}
     return {"date": datetime.date.today().isoformat(), "command": shlex.join(words), "versions": versions}
 
 
-def _run(device: str, cases: list[Case], options: argparse.Namespace, results: Results) -> Iterator[str]:
+def _jobs(chosen: Chosen, peers: list[str]) -> list[Job]:
+    jobs = [
+        Job(key, peer.name)
+        for key, (suite, case) in chosen.items()
+        for peer in suite.peers
+        if peer.name in peers and peer.supports(case)
+    ]
+    absent = sorted(name for name in {job.peer for job in jobs} if not PEERS[name].is_installed)
+    for name in absent:
+        print(f"{name} is not installed, so it is skipped", flush=True)
+    return [job for job in jobs if job.peer not in absent]
+
+
+def _run(device: str, chosen: Chosen, options: argparse.Namespace, results: Results) -> Iterator[str]:
     """Fills `results`, and yields the current stage after each timing."""
-    bench = Bench(device)
-    for case in cases:
-        results.add(bench.measure(case))
-        yield case.suite
+    jobs = _jobs(chosen, options.peers)
+    timer = make_timer(device)
+    for key, (suite, case) in chosen.items():
+        record = results.records[key] = Record(*key, case.workload.width)
+        try:
+            suite.measure(timer, case, record)
+        except Exception as error:  # noqa: BLE001
+            record.errors[FLOOR if OURS in record.us and suite.has_floor else OURS] = describe_error(error)
+        yield suite.name
     # After a fault on the GPU every CUDA call fails, and the summary is still wanted.
     with contextlib.suppress(RuntimeError):
-        bench.timer.release()
-    jobs = jobs_for(cases, [peer for peer in options.peers if peer != "none"])
+        timer.release()
     if jobs:
         yield f"compiling {len(jobs)} peer kernels"
     for job, outcome in time_peers(jobs, device, options.workers, options.deadline):
-        record = results.records[job[:3]]
         if isinstance(outcome, str):
-            record.us.pop(job.peer, None)
-            record.errors[job.peer] = outcome
+            results.records[job.key].errors[job.peer] = outcome
         else:
-            record.us[job.peer] = outcome
+            results.records[job.key].add(job.peer, outcome)
             yield "timing peers"
 
 
 def main() -> int:
     parser = _parser()
     options = parser.parse_args()
-    device, cases = _choose(parser, options)
+    device, chosen = _choose(parser, options)
     if options.list:
-        print("\n".join(f"{case.suite}: {case.name} [{case.rows}x{case.workload.width}]" for case in cases))
+        for suite, case in chosen.values():
+            print(f"{suite.name}: {case.name} [{case.rows}x{case.workload.width}]")
         return 0
-    output = options.output or _default_output(device)
-    if output.exists() and not options.update:
-        parser.error(f"{output} exists: choose another --output, or pass --update")
+    if options.beside:
+        # A package without its libraries would hand over to whichever copy is installed.
+        if not (options.beside / "quantops" / "lib").is_dir():
+            parser.error(f"{options.beside} holds no built quantops package")
+        return beside.run(list(chosen), Path(quantops.__file__).parents[1], options.beside.resolve(), device)
+    if options.workers < 1:
+        parser.error("--workers must be at least 1")
+    output = options.output
+    if output.exists():
+        parser.error(f"{output} exists: choose another --output, and merge with python -m benchmarks.results")
     earlier = Results.load(options.compare).records if options.compare else {}
-    results = Results.load(output) if output.exists() else Results(_device_name(device), [])
-    results.merge(Results(_device_name(device), [_describe_run(options)]))
+    results = Results(_device_name(device), [_describe_run(options)])
 
     torch.manual_seed(0)
     start = saved = time.monotonic()
     announced = None
     try:
-        for stage in _run(device, cases, options, results):
+        for stage in _run(device, chosen, options, results):
             if stage != announced:
                 print(f"[{time.monotonic() - start:5.1f} s] {stage}", file=sys.stderr, flush=True)
                 announced = stage

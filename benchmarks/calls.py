@@ -8,10 +8,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.models import MODELS
 from benchmarks.timing import Call
-from benchmarks.workloads import MLP_OPERATOR, Arguments, Workload, ops
-from examples import fp8_mlp
+from benchmarks.workloads import Arguments, Workload, ops
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -30,18 +28,11 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 def plain_call(workload: Workload, arguments: Arguments) -> Call:
-    if workload.operator in MODELS:
-        return MODELS[workload.operator].quantized_call(arguments)
-    function = (
-        fp8_mlp.fp8_mlp if workload.operator == MLP_OPERATOR else getattr(ops, workload.operator).default
-    )
-    return workload.bind(function, arguments)
+    return workload.bind(getattr(ops, workload.operator).default, arguments)
 
 
 def out_call(workload: Workload, arguments: Arguments) -> tuple[Call, Tensors]:
     """A call that writes into buffers, and those buffers."""
-    if workload.operator == BUFFERS_ONLY:
-        return plain_call(workload, arguments), arguments[1:3]
     buffers = (
         workload.buffers(arguments)
         if workload.buffers
@@ -69,10 +60,7 @@ def timed_call(workload: Workload, arguments: Arguments) -> Call:
     return out_call(workload, arguments)[0] if workload.writes_to_buffers else plain_call(workload, arguments)
 
 
-def results_of(workload: Workload, arguments: Arguments) -> Tensors:
-    """Runs the same overload as `timed_call`."""
-    if not workload.writes_to_buffers and workload.operator != BUFFERS_ONLY:
-        return tuple(tensors_in(plain_call(workload, arguments)()))
+def written_buffers(workload: Workload, arguments: Arguments) -> Tensors:
     call, buffers = out_call(workload, arguments)
     for buffer in () if workload.buffers else buffers:
         buffer.zero_()

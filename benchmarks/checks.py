@@ -9,42 +9,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.calls import Tensors, tensors_in
-from benchmarks.cases import Case
-from benchmarks.models import MODELS, bfloat16_call
-from benchmarks.workloads import MLP_OPERATOR, Arguments, Workload
-from examples import fp8_mlp
+from benchmarks.calls import Tensors
+from benchmarks.workloads import Arguments, Workload
 from tests.oracle import layouts
 from tests.support.asserts import assert_same_bytes, assert_same_results
 from tests.support.calls import call
 from tests.support.convert import as_bits, to_numpy, to_torch
 
+# Raises AssertionError for wrong results.
 Check = Callable[[Tensors], None]
 
 
-def checker(case: Case, arguments: Arguments) -> Check:
-    """Raises AssertionError for wrong results. Made before the call, which may work in place."""
-    workload = case.workload
-    if workload.operator == MLP_OPERATOR:
-        return functools.partial(_check_mlp, arguments)
-    if workload.operator in MODELS:
-        return functools.partial(_check_model, MODELS[workload.operator].error_bound, arguments)
-    whole = workload.bind(functools.partial(call, workload.operator), arguments)()
-    if "views" in case.suite:
-        return whole.map_tensors(torch.clone).verify
+def oracle_call(workload: Workload, arguments: Arguments) -> Any:
+    return workload.bind(functools.partial(call, workload.operator), arguments)()
+
+
+def checker(workload: Workload, arguments: Arguments) -> Check:
+    whole = oracle_call(workload, arguments)
     if workload.reads > 1:
         return functools.partial(_check_shared_scales, workload, arguments)
     if workload.operator == "qk_norm_rope":
         return _rotary_checker(whole)
     if workload.operator == "linear":
         return _linear_checker(whole)
-    if case.suite == "experts":
-        return _first_experts_checker(whole)
     sample = _Sample(whole)
     return lambda results: sample.call.verify(tuple(map(sample.cut, results)))
 
 
-def _some_rows(rows: int) -> list[int]:
+def some_rows(rows: int) -> list[int]:
     return sorted({0, min(1, rows - 1), rows * 5 // 8, rows - 1})
 
 
@@ -59,7 +51,7 @@ class _Sample:
         options = whole.arguments
         self.total = whole.args[0].shape[-2]
         self.tile_rows = options.get("tile_rows")
-        self.rows = _some_rows(self.total)
+        self.rows = some_rows(self.total)
         if self.tile_rows:
             self.rows = list(range((self.total - 1) // self.tile_rows * self.tile_rows, self.total))
         self.swizzled = options.get("layout") == "swizzled" or options.get("isSfSwizzledLayout")
@@ -90,45 +82,23 @@ class _Sample:
 
 
 def _rotary_checker(whole: Any) -> Check:
-    rows = _some_rows(len(whole.arguments["q"]))
+    rows = some_rows(len(whole.arguments["q"]))
     sample = whole.replace(**{name: whole.arguments[name][rows] for name in ("q", "k", "positions")})
     return lambda results: sample.verify(tuple(result[rows] for result in results))
 
 
 def _linear_checker(whole: Any) -> Check:
-    outputs = _some_rows(len(whole.arguments["q"]))
-    sample = whole.replace(**{name: _select(whole.arguments[name], outputs) for name in ("q", "scale")})
-    return lambda results: sample.verify(results[0][:, outputs])
-
-
-def _first_experts_checker(whole: Any) -> Check:
-    """Or the first gathered rows. Either way, they have the first entries of each result."""
-    names = ("row_indices",) if "row_indices" in whole.arguments else ("x", "row_counts")
-    sample = whole.replace(**{name: whole.arguments[name][:2] for name in names})
-    lengths = [len(expected) for expected in sample.expected]
-    return lambda results: sample.verify([each[:n] for each, n in zip(results, lengths, strict=True)])
-
-
-def _check_model(bound: float, arguments: Arguments, results: Tensors) -> None:
-    for result, expected in zip(results, tensors_in(bfloat16_call(arguments)()), strict=True):
-        error = fp8_mlp.relative_error(result, expected.float())
-        assert error < bound, f"relative error {error:.3f} against bfloat16"
+    tokens, outputs = (some_rows(len(whole.arguments[name])) for name in ("x", "q"))
+    weights = {name: _select(whole.arguments[name], outputs) for name in ("q", "scale")}
+    sample = whole.replace(x=whole.arguments["x"][tokens], **weights)
+    return lambda results: sample.verify(results[0][tokens][:, outputs])
 
 
 def _check_shared_scales(workload: Workload, arguments: Arguments, results: Tensors) -> None:
     x, *options = arguments
-    rows = _some_rows(len(x))
+    rows = some_rows(len(x))
     # One more row, holding each column's largest magnitude, gives the sample the whole input's scales.
     sample = torch.cat([x[rows], x.abs().amax(0, keepdim=True)])
     q, *scales = call(workload.operator, sample, *options).expected
     assert_same_bytes(_select(results[0], rows), q[:-1], "q")
     assert_same_results(results[1:], scales, "scales")
-
-
-def _check_mlp(arguments: Arguments, results: Tensors) -> None:
-    x, residual, norm_weight, *weights = arguments
-    rows = _some_rows(len(x))
-    operands = (x[rows], residual[rows], norm_weight, *map(fp8_mlp.dequantize_weight, weights))
-    expected, _ = fp8_mlp.plain_mlp(*(operand.float() for operand in operands))
-    error = fp8_mlp.relative_error(results[0][rows], expected)
-    assert error < fp8_mlp.ERROR_BOUND, f"relative error {error:.3f} against float32"

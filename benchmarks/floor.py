@@ -66,5 +66,10 @@ class Floor:
         return target
 
 
+@functools.cache
+def load() -> Floor:
+    return Floor()
+
+
 def _vectors(size: int) -> int:
     return max(1, -(-size // VECTOR_BYTES))

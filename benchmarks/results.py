@@ -1,4 +1,4 @@
-"""The JSON file of a run. `python -m benchmarks.results OUTPUT INPUT...` merges several."""
+"""The JSON file of a run. `python -m benchmarks.results FILE RUN...` merges runs into a file."""
 
 from __future__ import annotations
 
@@ -15,10 +15,16 @@ DIRECTORY = Path(__file__).parent / "results"
 # Two times are a tie if the smaller is at least this share of the larger.
 TIE = 0.98
 # Keys of `Record.us` that are not peers.
-OURS, EARLY, OUT_FORM = "quantops", "quantops, early launch", "quantops .out"
-FLOOR, RELU = "floor", "torch.relu"
+OURS, EARLY, FLOOR = "quantops", "quantops, early launch", "floor"
 FP8_PRODUCTS, BFLOAT16_PRODUCTS = "FP8 products and attention", "bfloat16 products and attention"
-NOT_PEERS = (OURS, EARLY, OUT_FORM, FLOOR, RELU, FP8_PRODUCTS, BFLOAT16_PRODUCTS)
+NOT_PEERS = (OURS, EARLY, FLOOR, FP8_PRODUCTS, BFLOAT16_PRODUCTS)
+
+# The fields of a record that hold a figure for each of those who were measured.
+QUANTITIES = ("us", "us_after_gemm", "peak_bytes")
+# What was measured of one of them, by quantity.
+Figures = dict[str, float]
+# A case's suite, name and rows.
+Key = tuple[str, str, int]
 
 
 def describe_error(error: BaseException) -> str:
@@ -33,15 +39,18 @@ class Record:
     name: str
     rows: int
     width: int
-    # "ok", what differed from the oracle, or None in the suites that time only the host.
+    # "ok", or what differed from the oracle.
     check: str | None = None
-    extra_bytes: int | None = None
-    # Microseconds for one call, and what failed, by who was timed.
+    # Microseconds for one call.
     us: dict[str, float] = field(default_factory=dict)
+    # Microseconds for a small GEMM and the call together.
+    us_after_gemm: dict[str, float] = field(default_factory=dict)
+    # The most GPU memory that the call allocates, its results included.
+    peak_bytes: dict[str, float] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
 
     @property
-    def key(self) -> tuple[str, str, int]:
+    def key(self) -> Key:
         return self.suite, self.name, self.rows
 
     @property
@@ -60,15 +69,42 @@ class Record:
     def best_peer(self) -> str | None:
         return min(self.peers, key=self.us.__getitem__, default=None)
 
+    @property
+    def lead(self) -> float | None:
+        return self.ratio(self.best_peer)
+
     def ratio(self, who: str | None, ours: str = OURS) -> float | None:
         """The time of `who` over that of quantops, if both were timed."""
         return self.us[who] / self.us[ours] if who in self.us and ours in self.us else None
 
+    def add(self, who: str, figures: Figures) -> None:
+        for quantity, value in figures.items():
+            getattr(self, quantity)[who] = value
+
     def inherit_peers(self, earlier: Record) -> None:
-        """Takes over the timings of the peers that this record lacks."""
-        for peer, time in earlier.peers.items():
-            if peer not in self.errors:
-                self.us.setdefault(peer, time)
+        """Takes over the figures of the peers that were not run for this record."""
+        for peer in earlier.peers:
+            if peer not in self.us and peer not in self.errors:
+                known = {quantity: getattr(earlier, quantity) for quantity in QUANTITIES}
+                self.add(
+                    peer, {quantity: values[peer] for quantity, values in known.items() if peer in values}
+                )
+
+
+def peers_of(records: list[Record]) -> list[str]:
+    return sorted({peer for record in records for peer in record.peers}, key=str.lower)
+
+
+def with_rows(records: list[Record], rows: int) -> list[Record]:
+    return [record for record in records if record.rows == rows]
+
+
+def by_name(records: list[Record]) -> dict[str, dict[int, Record]]:
+    """The records by name, then by rows in rising order."""
+    table: dict[str, dict[int, Record]] = {record.name: {} for record in records}
+    for record in sorted(records, key=lambda record: record.rows):
+        table[record.name][record.rows] = record
+    return table
 
 
 def mean_lead(records: list[Record], ours: str = OURS) -> float | None:
@@ -82,7 +118,7 @@ class Results:
     device: str
     # The date, command and versions of each run that went into the file.
     runs: list[dict[str, Any]]
-    records: dict[tuple[str, str, int], Record] = field(default_factory=dict)
+    records: dict[Key, Record] = field(default_factory=dict)
 
     @classmethod
     def load(cls, path: Path) -> Results:
@@ -97,7 +133,9 @@ class Results:
         """Writes one record a line, and never leaves half a file."""
         lines = []
         for record in self.records.values():
-            fields = asdict(record) | {"us": {who: round(time, 3) for who, time in record.us.items()}}
+            fields = asdict(record)
+            for quantity in QUANTITIES:
+                fields[quantity] = {who: round(value, 3) for who, value in fields[quantity].items()}
             lines.append(
                 json.dumps({name: value for name, value in fields.items() if value not in (None, {})})
             )
@@ -110,14 +148,6 @@ class Results:
 
     def suite(self, name: str) -> list[Record]:
         return [record for record in self.records.values() if record.suite == name]
-
-    def by_name(self, *suites: str) -> dict[str, dict[int, Record]]:
-        """The suites' records by name, then by rows in rising order."""
-        records = [record for suite in suites for record in self.suite(suite)]
-        table: dict[str, dict[int, Record]] = {record.name: {} for record in records}
-        for record in sorted(records, key=lambda record: record.rows):
-            table[record.name][record.rows] = record
-        return table
 
     def add(self, record: Record) -> None:
         if earlier := self.records.get(record.key):
@@ -134,17 +164,15 @@ class Results:
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        description="Merge runs on one device. Later timings replace earlier ones."
+        description="Merge runs on one device into a file. Later figures replace earlier ones."
     )
-    parser.add_argument("output", type=Path)
-    parser.add_argument("inputs", type=Path, nargs="+")
+    parser.add_argument("file", type=Path, help="is made if it does not exist")
+    parser.add_argument("runs", type=Path, nargs="+")
     options = parser.parse_args()
-    if options.output.exists():
-        parser.error(f"{options.output} exists")
-    merged, *others = map(Results.load, options.inputs)
+    merged, *others = map(Results.load, [options.file] * options.file.exists() + options.runs)
     for other in others:
         merged.merge(other)
-    merged.save(options.output)
+    merged.save(options.file)
 
 
 if __name__ == "__main__":

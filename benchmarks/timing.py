@@ -98,19 +98,10 @@ class WallTimer:
         calls[0]()
         seconds: list[float] = []
         while len(seconds) < CPU_MIN_CALLS or sum(seconds) < CPU_SECONDS:
-            seconds.append(wall_seconds(calls[0], "cpu"))
+            start = time.perf_counter()
+            calls[0]()
+            seconds.append(time.perf_counter() - start)
         return min(seconds) * 1e6
 
     def release(self) -> None:
         pass
-
-
-def wall_seconds(call: Call, device: str, count: int = 1) -> float:
-    """Seconds for each of `count` eager calls, from an idle device until it is idle again."""
-    synchronize = torch.cuda.synchronize if device == "cuda" else torch.cpu.synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    synchronize()
-    return (time.perf_counter() - start) / count

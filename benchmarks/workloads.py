@@ -1,4 +1,4 @@
-"""What is timed: an operator, and a recipe for its arguments."""
+"""What is timed. A workload is an operator with a recipe for its arguments, and a case gives it an input."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 import quantops  # noqa: F401  (registers the operators)
-from examples import fp8_mlp
 
 ops = torch.ops.quantops
 
@@ -22,7 +21,7 @@ Format = tuple[str, int | None, str, str | None]
 
 E4M3 = torch.float8_e4m3fn
 EPS = 1e-6
-MLP_OPERATOR = "fp8_mlp"
+LARGE_ROWS = 16384
 
 GROUP_FP8: Format = ("fp8", 128, "row", None)
 TOKEN_FP8: Format = ("fp8", -1, "row", None)
@@ -61,6 +60,32 @@ class Workload:
         return functools.partial(function, *positional, **named)
 
 
+@dataclass(frozen=True)
+class Case:
+    workload: Workload
+    rows: int
+    # What sets this case apart from the workload's ordinary input.
+    variant: str = ""
+    dtype: torch.dtype = torch.bfloat16
+    # The input is a column slice of rows this wide.
+    row_stride: int | None = None
+    # The input starts this many elements into its allocation.
+    offset: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.workload.name}, {self.variant}" if self.variant else self.workload.name
+
+    def arguments(self, device: str) -> Arguments:
+        def new() -> torch.Tensor:
+            stride = self.row_stride or self.workload.width
+            # Drawn in float32: some torch versions give many exact zeros in 16 bits.
+            flat = torch.randn(self.offset + self.rows * stride, device=device).to(self.dtype)
+            return flat[self.offset :].view(self.rows, stride)[:, : self.workload.width]
+
+        return self.workload.arguments(new)
+
+
 def _scalar(x: torch.Tensor, value: float) -> torch.Tensor:
     return torch.full((1,), value, device=x.device)
 
@@ -91,11 +116,6 @@ def quantized(producer: Workload, name: str, form: Format, **fields: Any) -> Wor
 
     fused = replace(producer, name=name, operator=f"{producer.operator}_quantize", arguments=arguments)
     return replace(fused, **fields)
-
-
-def rotated(name: str, form: Format, size: int) -> Workload:
-    plain = groups(f"Hadamard {size} + {name}", form)
-    return replace(plain, arguments=lambda new: (*plain.arguments(new), size), keywords=("hadamard",))
 
 
 def _sglang_groups(layout: str) -> Callable[[New], Arguments]:
@@ -161,34 +181,9 @@ def _mxfp4(name: str, per_row: bool, **fields: Any) -> Workload:
     return on_input(name, "dynamic_quantize_mxfp4", 32, per_row, torch.uint8, **fields)
 
 
-def skipping_by_id(step: int, live: float) -> Workload:
-    def arguments(new: New) -> Arguments:
-        x = new()
-        ids = torch.arange(-(-len(x) // step), dtype=torch.int32, device=x.device)
-        return x, torch.where(ids % round(1 / live) == 0, 0, -1).int(), step
-
-    return Workload(f"silu_and_mul, expert_step {step}", "silu_and_mul", arguments, 4096, live=live)
-
-
-def skipping_by_count(experts: int, live: float) -> Workload:
-    def arguments(new: New) -> Arguments:
-        x = new().unflatten(0, (experts, -1))
-        counts = torch.full((experts,), int(x.shape[1] * live), dtype=torch.int32, device=x.device)
-        return (x, "silu", *_format(x, GROUP_FP8), None, None, 1, counts)
-
-    return Workload("SiLU-mul + group FP8, row_counts", "act_and_mul_quantize", arguments, 4096, live=live)
-
-
-def _mlp(new: New) -> Arguments:
-    x, residual = new(), new()
-    norm_weight, gate_up, down = fp8_mlp.random_weights(x.shape[-1], x.shape[-1] * 7 // 2, x.device)
-    return x, residual, norm_weight, fp8_mlp.quantize_weight(gate_up), fp8_mlp.quantize_weight(down)
-
-
 SILU_MUL = on_input("SiLU-mul", "act_and_mul", "silu", width=28672)
 RMS_NORM = Workload("rms_norm", "rms_norm", _norm(1))
 ADD_RMS_NORM = Workload("add_rms_norm", "add_rms_norm", _norm(2))
-MLP = Workload("FP8 MLP block", MLP_OPERATOR, _mlp, fp8_mlp.HIDDEN)
 
 _TABLE = (
     Workload("group FP8", "per_token_group_quant_8bit", _sglang_groups("row")),
@@ -224,13 +219,3 @@ _TABLE = (
     quantized(ADD_RMS_NORM, "add-norm + NVFP4", NVFP4),
 )
 TABLE = {workload.name: workload for workload in _TABLE}
-
-ACCURATE = (
-    groups("NVFP4, four_over_six", ("nvfp4", None, "row", "four_over_six")),
-    NVFP4_SEARCH := groups("NVFP4, search", ("nvfp4", None, "row", "search")),
-    groups("MXFP4, search", ("mxfp4", None, "row", "search")),
-    rotated("MXFP4", ("mxfp4", None, "row", None), 32),
-    rotated("MXFP4, search", ("mxfp4", None, "row", "search"), 32),
-    rotated("group FP8", GROUP_FP8, 32),
-    on_input("hadamard_transform, 32", "hadamard_transform", 32),
-)

@@ -1,41 +1,35 @@
-"""Other implementations of the same workload.
-
-Each module has `supports(case)`, which imports nothing of the peer, and `bind(case, arguments)`, which
-returns a call. `requirements.txt` lists the packages.
-"""
+"""Other implementations of the same workload. `requirements.txt` lists their packages."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
-from types import ModuleType
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from benchmarks.peers import bfloat16, comfy_kitchen, eager, humming, inductor, sglang, torchao, unfused
+from benchmarks.timing import Call
+from benchmarks.workloads import Arguments, Case
 
-PEERS: dict[str, ModuleType] = {
-    "sglang": sglang,
-    "comfy-kitchen": comfy_kitchen,
-    "torchao": torchao,
-    "torch.compile": inductor,
-    "bfloat16": bfloat16,
-    "humming": humming,
-    "unfused": unfused,
-    "eager": eager,
-}
+PACKAGES = ("torch-quantops", "torch", "triton", "sglang", "comfy-kitchen", "torchao", "humming-kernels")
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    # Only this imports the peer's package.
+    bind: Callable[[Case, Arguments], Call]
+    supports: Callable[[Case], bool] = lambda _: True
+    module: str = "torch"
+
+    @property
+    def is_installed(self) -> bool:
+        return importlib.util.find_spec(self.module) is not None
 
 
 def installed_versions() -> dict[str, str]:
     versions = {}
-    for package in (
-        "torch-quantops",
-        "torch",
-        "triton",
-        "sglang",
-        "comfy-kitchen",
-        "torchao",
-        "humming-kernels",
-    ):
-        try:
+    for package in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            continue
     return versions

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from benchmarks.cases import Case
+from benchmarks.peers import Peer
 from benchmarks.timing import Call
-from benchmarks.workloads import Arguments
+from benchmarks.workloads import Arguments, Case
 
 
 def _dequantize_nvfp4(cuda: Any, q: Tensor, scale: Tensor, *options: Any) -> Call:
@@ -31,11 +31,14 @@ BINDERS: dict[str, Callable[..., Call]] = {
 }
 
 
-def supports(case: Case) -> bool:
+def _supports(case: Case) -> bool:
     # Its NVFP4 tensors are always padded to 16 rows.
     unpadded_codes = case.name == "NVFP4 dequantize" and case.rows % 16 != 0
-    return case.suite != "cpu" and case.name in BINDERS and not unpadded_codes
+    return case.name in BINDERS and not unpadded_codes
 
 
-def bind(case: Case, arguments: Arguments) -> Call:
+def _bind(case: Case, arguments: Arguments) -> Call:
     return BINDERS[case.name](importlib.import_module("comfy_kitchen.backends.cuda"), *arguments)
+
+
+COMFY_KITCHEN = Peer("comfy-kitchen", _bind, _supports, "comfy_kitchen")

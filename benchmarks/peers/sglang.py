@@ -11,10 +11,10 @@ from torch import Tensor
 
 import quantops
 from benchmarks.calls import with_new_buffers
-from benchmarks.cases import Case
+from benchmarks.peers import Peer
 from benchmarks.peers.sglang_import import kernel_module
 from benchmarks.timing import Call
-from benchmarks.workloads import E4M3, Arguments
+from benchmarks.workloads import E4M3, Arguments, Case
 
 Quantized = tuple[Tensor, Tensor]
 
@@ -187,7 +187,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _masked_silu_mul_fp8(x: Tensor, *others: Any) -> Call:
+def _masked_silu_mul_fp8(_: Case, arguments: Arguments) -> Call:
+    x, *others = arguments
     layout, counts = others[3], others[-1]
     buffers = quantops.Quantized.empty(
         (*x.shape[:-1], x.shape[-1] // 2), "fp8", layout=layout, device=x.device
@@ -205,11 +206,9 @@ def _masked_silu_mul_fp8(x: Tensor, *others: Any) -> Call:
     )
 
 
-def supports(case: Case) -> bool:
-    return "_tma" in case.name if case.suite == "experts" else case.suite != "cpu" and case.name in KERNELS
-
-
-def bind(case: Case, arguments: Arguments) -> Call:
-    if case.suite == "experts":
-        return _masked_silu_mul_fp8(*arguments)
+def _bind(case: Case, arguments: Arguments) -> Call:
     return functools.partial(KERNELS[case.name], *arguments)
+
+
+SGLANG = Peer("sglang", _bind, lambda case: case.name in KERNELS, "sglang")
+SGLANG_EXPERTS = Peer("sglang", _masked_silu_mul_fp8, lambda case: "_tma" in case.name, "sglang")

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.cases import Case
+from benchmarks.peers import Peer
 from benchmarks.peers.inductor import compiled
 from benchmarks.timing import Call
-from benchmarks.workloads import Arguments
+from benchmarks.workloads import Arguments, Case
 
 
 @functools.cache
@@ -38,10 +38,10 @@ def _quantizers() -> dict[str, Callable[..., Any]]:
     return {"MXFP4": mxfp4, "MXFP8": mxfp8, "NVFP4": nvfp4}
 
 
-def supports(case: Case) -> bool:
-    # Inductor cannot compile its MX code for CPU.
-    return case.name in (("NVFP4",) if case.suite == "cpu" else ("MXFP4", "MXFP8", "NVFP4"))
-
-
-def bind(case: Case, arguments: Arguments) -> Call:
+def _bind(case: Case, arguments: Arguments) -> Call:
     return functools.partial(compiled(_quantizers()[case.name]), *arguments)
+
+
+TORCHAO = Peer("torchao", _bind, lambda case: case.name in ("MXFP4", "MXFP8", "NVFP4"), "torchao")
+# Inductor cannot compile its MX code for CPU.
+TORCHAO_ON_CPU = Peer("torchao", _bind, lambda case: case.name == "NVFP4", "torchao")

@@ -1,0 +1,15 @@
+"""The suites, in running order."""
+
+from benchmarks.suites.backward import Backward, CpuBackward
+from benchmarks.suites.cliffs import Cliffs
+from benchmarks.suites.decode import Decode
+from benchmarks.suites.experts import Experts
+from benchmarks.suites.fp4 import CpuFp4, Fp4
+from benchmarks.suites.large import Cpu, Table
+from benchmarks.suites.linear import Linear
+from benchmarks.suites.mlp import Mlp
+from benchmarks.suites.models import Models
+
+_GPU = (Table(), Mlp(), Models(), Decode(), Experts(), Fp4(), Linear(), Cliffs(), Backward())
+_CPU = (Cpu(), CpuFp4(), CpuBackward())
+SUITES = {suite.name: suite for suite in (*_GPU, *_CPU)}
