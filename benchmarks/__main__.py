@@ -42,8 +42,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--match", nargs="+", default=[], metavar="REGEX", help="only the cases whose name matches them all")
     add("--rows", nargs="+", type=int, help="only the cases with these numbers of rows or tokens")
     add("--peers", nargs="+", choices=(*PEERS, "none"), default=list(PEERS), help="default: all")
-    mode = parser.add_mutually_exclusive_group(required=True)
-    mode.add_argument("--output", type=Path, metavar="FILE", help="a new file for the results")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--output", type=Path, default="build/benchmark.json", metavar="FILE", help="default: %(default)s"
+    )
     mode.add_argument(
         "--beside", type=Path, metavar="FOLDER", help="compare with the build in FOLDER/quantops"
     )

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import quantops
 from benchmarks.calls import Tensors, tensors_in
 from benchmarks.checks import Check
 from benchmarks.peers import Peer
@@ -17,7 +18,7 @@ from benchmarks.results import FLOOR, OURS, Figures, Record
 from benchmarks.suite import Bind, Suite
 from benchmarks.tables import beside_peers, cell, grid, table, verdict
 from benchmarks.timing import Call, Timer
-from benchmarks.workloads import EPS, LARGE_ROWS, Arguments, Case, New, Workload, ops
+from benchmarks.workloads import EPS, LARGE_ROWS, Arguments, Case, New, Workload
 from tests.support.asserts import relative_error
 
 # Rounding a gradient to bfloat16 gives about a fifth of this.
@@ -104,7 +105,7 @@ class CpuBackward(Suite):
     device = "cpu"
 
     def call(self, workload: Workload, arguments: Arguments) -> Call:
-        return _backward(getattr(ops, workload.operator).default, arguments)
+        return _backward(getattr(quantops, workload.operator), arguments)
 
     def checker(self, workload: Workload, arguments: Arguments) -> Check:
         def check(results: Tensors) -> None:
