@@ -10,12 +10,6 @@ namespace {
 // Compiled for the same architectures as the real kernels, so it loads exactly where they do.
 __global__ void probe() {}
 
-// Takes the error out of the runtime, where the next launch's check would find it.
-bool succeeded(cudaError_t status) {
-  if (status != cudaSuccess) cudaGetLastError();
-  return status == cudaSuccess;
-}
-
 cudaError_t load_probe(int device, cudaFuncAttributes& attributes) {
   int previous = device;
   cudaError_t status = cudaGetDevice(&previous);

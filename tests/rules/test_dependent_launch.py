@@ -1,35 +1,20 @@
 """Programmatic dependent launch races with neither the kernel before a call nor the one after it."""
 
-import ctypes
 import os
 
 import pytest
 import torch
 
-from quantops import _info
+from quantops import Quantized, _info
 from tests.oracle.layouts import round_up
 from tests.support import data
 from tests.support.calls import call as make_call
 from tests.support.catalog import SAMPLES
 from tests.support.memory import place, refill
-from tests.support.nvcc import compile_native
 from tests.support.process import run_in_new_process
+from tests.support.races import build, copier, count_bad_replays
 
 pytestmark = [pytest.mark.cuda, pytest.mark.nvcc]
-
-
-def build(name, folder):
-    return str(compile_native(f"{name}.cu", folder / f"{name}.so", "-shared", "-Xcompiler=-fPIC"))
-
-
-def copier(library, name):
-    function = getattr(ctypes.CDLL(library), name)
-
-    def copy(target, source):
-        pointers = (target.data_ptr(), source.data_ptr(), torch.cuda.current_stream().cuda_stream)
-        assert function(*map(ctypes.c_void_p, pointers), ctypes.c_size_t(source.numel())) == 0
-
-    return copy
 
 
 def in_one_arena(tensors):
@@ -42,17 +27,8 @@ def in_one_arena(tensors):
     return arena, moved
 
 
-def count_bad_replays(is_bad, replays):
-    count, graph = torch.zeros((), dtype=torch.int64, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        count += is_bad()
-    for _ in range(replays):
-        graph.replay()
-    return count.item()
-
-
 def count_races(call, late_copy, replays):
-    """Replays the call behind a kernel that signals early and only then writes its inputs and buffers."""
+    """Replays the call behind a slow kernel that writes its inputs and buffers."""
     arena, tensors = in_one_arena([*call.inputs.values(), *call.run()])
     moved, buffers = (
         call.replace(**dict(zip(call.inputs, tensors, strict=False))),
@@ -72,13 +48,13 @@ def count_races(call, late_copy, replays):
     return count_bad_replays(races, replays)
 
 
-def test_nothing_is_read_or_written_before_the_previous_kernel_ends(tmp_path):
-    late_copy = copier(build("late_copy", tmp_path), "late_copy")
+@pytest.mark.parametrize("predecessor", ["signalling_copy", "slow_copy", "crowded_copy"])
+def test_nothing_is_read_or_written_before_the_previous_kernel_ends(predecessor, tmp_path):
+    late_copy = copier(build("late_copy", tmp_path), predecessor)
+    calls = calls_of_each_kernel_shape() | {str(sample): sample.call("cuda") for sample in SAMPLES}
     races = {
-        str(sample): count_races(
-            sample.call("cuda"), late_copy, 1000 if str(sample) == "fp4_quantize-nvfp4" else 20
-        )
-        for sample in SAMPLES
+        name: count_races(call, late_copy, 1000 if name == "fp4_quantize-nvfp4" else 20)
+        for name, call in calls.items()
     }
     assert not {name: count for name, count in races.items() if count}
 
@@ -106,7 +82,15 @@ def calls_of_each_kernel_shape():
         f"chunks, {rows} rows": make_call("fp4_quantize", x(rows, 4096), torch.ones(1, device="cuda"), 16)
         for rows in (1, 16, 256, 4096)
     }
+    weight = Quantized.from_float(x(1024, 2048), "mxfp4")
+    calls |= {
+        f"GEMM, M {m}": make_call("linear", x(m, 2048), weight.q, weight.scale, "mxfp4")
+        for m in (1, 16, 64, 200)
+    }
+    counts = torch.tensor([3, 16], device="cuda")
     return calls | {
+        "live chunks": make_call("quantize_groups", x(2, 16, 4096), "fp8", row_counts=counts),
+        "live rows": make_call("quantize_groups", x(2, 16, 4096), "fp8", -1, row_counts=counts),
         "chunks, misaligned": make_call("quantize_groups", place(x(16, 4096), "misaligned"), "fp8"),
         "chunks, stored": make_call("silu_and_mul", x(16, 4096)),
         "rows": make_call("add_rms_norm_quantize", x(16, 4096), x(16, 4096), x(4096), 1e-6, "fp8", -1),

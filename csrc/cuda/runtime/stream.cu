@@ -4,6 +4,7 @@
 #include <climits>
 #include <stdexcept>
 
+#include "cuda/runtime/early_edge.cuh"
 #include "cuda/runtime/stream.h"
 #include "info/errors.cuh"
 #include "quantops/info.h"
@@ -60,18 +61,30 @@ void Stream::launch_untyped(const LaunchShape& shape, const void* kernel, void**
                                facts_of(device_).shared_bytes),
           device_);
 
+  const auto stream = static_cast<cudaStream_t>(stream_);
+  // The code decides, not the GPU: older code on a newer GPU has no wait in it.
+  const bool waits = gpu_.code_path >= 90;
+  const cudaGraphNode_t predecessor = waits ? only_predecessor(stream) : nullptr;
+  // One of ours that signals the next kernel picks a better moment than its own launch.
+  thread_local cudaGraphNode_t last_signalling = nullptr;
+  const char* knob = getenv("QUANTOPS_NO_EDGE");  // TUNING
+  const bool has_early_edge = !knob && predecessor != nullptr && predecessor != last_signalling &&
+                              allows_early_start(predecessor, stream) && follow(predecessor, stream, true);
+
   cudaLaunchAttribute overlap;
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  // The code decides, not the GPU: older code on a newer GPU has no wait in it.
-  const unsigned attributes = gpu_.code_path >= 90 ? 1 : 0;
   const cudaLaunchConfig_t config = {dim3(static_cast<unsigned>(shape.blocks)),
                                      dim3(shape.threads_x, shape.threads_y),
                                      static_cast<size_t>(shape.shared_bytes),
-                                     static_cast<cudaStream_t>(stream_),
+                                     stream,
                                      &overlap,
-                                     attributes};
-  check(cudaLaunchKernelExC(&config, kernel, arguments), device_);
+                                     waits && !has_early_edge ? 1u : 0u};
+  const cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
+  // Otherwise the edge would go to someone else's kernel, which does not wait.
+  if (status != cudaSuccess && has_early_edge) follow(predecessor, stream, false);
+  check(status, device_);
+  last_signalling = waits && shape.next_starts_early ? only_predecessor(stream) : nullptr;
 }
 
 }  // namespace quantops::cuda
