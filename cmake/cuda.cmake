@@ -28,26 +28,52 @@ if(NOT TORCH_CUDA_ARCH_LIST)
   quantops_default_architectures(TORCH_CUDA_ARCH_LIST)
 endif()
 quantops_parse_architectures("${TORCH_CUDA_ARCH_LIST}" gencode_flags architectures)
+# Code for sm_90a runs on Hopper alone, so only the kernels that need it are built that way, beside the others.
+if(sm_90 IN_LIST architectures AND NOT TORCH_CUDA_ARCH_LIST MATCHES "compute_[0-9]+:sm_90")
+  list(FIND architectures sm_90 position)
+  math(EXPR position "${position} + 1")
+  list(INSERT architectures ${position} sm_90a)
+  list(REMOVE_DUPLICATES architectures)
+endif()
+set(has_sm_90a OFF)
+if(sm_90a IN_LIST architectures)
+  set(has_sm_90a ON)
+endif()
 list(JOIN architectures " " architectures)
 message(STATUS "quantops: CUDA ${CMAKE_CUDA_COMPILER_VERSION} kernels for ${architectures}")
 
 add_library(quantops_cuda OBJECT csrc/cuda/runtime/stream.cu csrc/info/gpus.cu)
 set_source_files_properties(csrc/info/gpus.cu PROPERTIES COMPILE_DEFINITIONS "QUANTOPS_ARCHITECTURES=\"${architectures}\"")
-set(cuda_flags ${gencode_flags} -fmad=false --expt-relaxed-constexpr --compress-mode=size)
-target_compile_options(quantops_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+set(cuda_flags -fmad=false --expt-relaxed-constexpr --compress-mode=size)
+target_compile_options(quantops_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${gencode_flags};${cuda_flags}>")
+
+# Kernels are compiled in parts, so that every core has work. Each part instantiates `function` from `header`.
+function(quantops_add_parts target folder count header function)
+  math(EXPR last "${count} - 1")
+  foreach(part RANGE ${last})
+    file(CONFIGURE OUTPUT ${folder}/part_${part}.cu CONTENT "#include \"${header}\"\ntemplate void quantops::cuda::${function};\n")
+    target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${folder}/part_${part}.cu)
+  endforeach()
+endfunction()
 
 # No family includes another's headers, so an edit to one recompiles none of the others' kernels.
 
-# The row-wise family. Its catalog is compiled in parts, so that every core has work.
+# The row-wise family.
 set(catalog_parts 16)
-math(EXPR last_part "${catalog_parts} - 1")
-foreach(part RANGE ${last_part})
-  file(CONFIGURE OUTPUT rowwise/part_${part}.cu CONTENT
-       "#include \"cuda/rowwise/launch/launchers.cuh\"\ntemplate void quantops::cuda::add_launchers<${part}>(Launcher*);\n")
-  target_sources(quantops_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/rowwise/part_${part}.cu)
-endforeach()
+quantops_add_parts(quantops_cuda rowwise ${catalog_parts} cuda/rowwise/launch/launchers.cuh "add_launchers<@part@>(Launcher*)")
 target_sources(quantops_cuda PRIVATE csrc/cuda/rowwise/launch/run.cpp)
 target_compile_definitions(quantops_cuda PRIVATE QUANTOPS_CATALOG_PARTS=${catalog_parts})
 
 # The GEMM family.
 target_sources(quantops_cuda PRIVATE csrc/cuda/gemm/run.cpp csrc/cuda/gemm/sm80/launch.cu)
+if(has_sm_90a)
+  add_library(quantops_sm_90a OBJECT csrc/cuda/gemm/sm90/launch.cu)
+  set(wgmma_parts 6)
+  quantops_add_parts(quantops_sm_90a wgmma ${wgmma_parts} cuda/gemm/sm90/launchers.cuh
+                     "gemm::sm90::launch_if_in_part<@part@>(const Launch&)")
+  target_compile_definitions(quantops_sm_90a PRIVATE QUANTOPS_WGMMA_PARTS=${wgmma_parts})
+  target_compile_options(quantops_sm_90a PRIVATE -gencode=arch=compute_90a,code=sm_90a ${cuda_flags})
+  target_link_libraries(quantops_cuda INTERFACE $<TARGET_OBJECTS:quantops_sm_90a>)
+else()
+  target_sources(quantops_cuda PRIVATE csrc/cuda/gemm/sm90/absent.cpp)
+endif()

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support")
 
 from quantops import _info  # noqa: E402 (also registers the operators)
+from tests.support.plans import LIMITS  # noqa: E402
 
 MARKERS = {
     "cuda": "needs a GPU; deselected without one",
@@ -41,7 +42,9 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: {meaning}")
     if config.getoption("--device", None) == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError("--device cuda was given, but torch finds no GPU")
-    _info.limit_gpus(config.getoption("--multiprocessors", 0), config.getoption("--shared-kb", 0) << 10)
+    LIMITS["multiprocessors"] = config.getoption("--multiprocessors", 0)
+    LIMITS["shared_bytes"] = config.getoption("--shared-kb", 0) << 10
+    _info.limit_gpus(**LIMITS)
     settings.register_profile(
         "quantops", deadline=None, database=None, suppress_health_check=list(HealthCheck)
     )

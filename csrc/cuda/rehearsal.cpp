@@ -17,7 +17,7 @@ void Rehearsal::run(Job& job, Runtime& runtime) const {
 }
 
 bool Rehearsal::try_run(const Gemm& gemm, Runtime& runtime) const {
-  const auto plan = cuda::gemm::make_plan(gemm, gpu);
+  const auto plan = cuda::gemm::make_plan(gemm, gpu, gpu.code_path == 90);
   if (!plan) return false;
   for (const std::string& line : cuda::gemm::describe(gemm, *plan)) runtime.log(line);
   return true;

@@ -59,7 +59,7 @@ def check_bound(linear):
 @pytest.mark.parametrize("tokens", [1, 7, 13, 32, 70])
 def test_few_tokens_on_tensor_cores(device, stored, dtype, tokens):
     linear = product(stored, tokens, 52, 576, dtype, device, dtype if tokens % 2 else None)
-    assert [kernel.partition(",")[0] for kernel in kernels_in(plan_of(linear))] == ["GEMM by mma.sync"]
+    assert kernels_in(plan_of(linear))[0].startswith("GEMM by mma.sync" if tokens <= 16 else "GEMM by wgmma")
     check_bound(linear)
 
 

@@ -35,8 +35,12 @@ class Epilogue {
     return [factor, bias = column.bias](float accumulator) { return accumulator * factor + bias; };
   }
 
-  __device__ __forceinline__ void store(uint32_t m, uint32_t n, float result) const {
-    global_at<uint16_t>(given_.output.at<T>(m, n)) = encode_one<T>(result);
+  __device__ __forceinline__ char* output_at(uint32_t m, uint32_t n) const {
+    return given_.output.at<T>(m, n);
+  }
+  __device__ __forceinline__ int64_t output_stride() const { return given_.output.stride; }
+  __device__ __forceinline__ bool has_aligned_pairs() const {
+    return cuda::is_aligned<4>(given_.output.data) && given_.output.stride % 4 == 0;
   }
 
  private:

@@ -1,6 +1,7 @@
 #include "cuda/gemm/plan.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "quantops/info.h"
 
@@ -9,43 +10,27 @@ namespace {
 
 // Kernels index in 32 bits.
 constexpr int64_t kLargestSize = 1 << 30;
-
-std::string name_of(const sm80::Kernel& kernel) {
-  const sm80::WarpTile tile = sm80::shape_of(kernel.tile);
-  return std::string("GEMM by mma.sync, ") + quantops::name_of(kernel.dtype) + ": " +
-         spec_of(kernel.format).name + " weights, warp tile M" + std::to_string(tile.m) + " N" +
-         std::to_string(tile.n);
-}
+// Up to the first M, mma.sync is faster than wgmma. Beyond the second, decoding the weights and calling
+// cuBLAS is.
+constexpr int64_t kLargestMmaM = 16, kLargestWgmmaM = 2048;
 
 }  // namespace
 
-std::optional<Plan> make_plan(const Gemm& gemm, GpuFacts gpu) {
+std::optional<Plan> make_plan(const Gemm& gemm, GpuFacts gpu, bool runs_sm90a) {
   const std::optional<Format> format = weight_format_of(gemm);
   if (!format || std::ranges::count(kInputTypes, gemm.dtype) == 0 ||
       std::max({gemm.m, gemm.n, gemm.k}) > kLargestSize)
     return std::nullopt;
-  std::optional<Plan> plan = sm80::make_plan(gemm, *format, gpu);
-  if (plan) plan->shape.next_starts_early = early_launch();
-  return plan;
-}
-
-std::vector<std::string> describe(const Gemm& gemm, const Plan& plan) {
-  using std::to_string;
-  return {name_of(plan.kernel) + "; " + to_string(gemm.m) + " x " + to_string(gemm.n) + " x " +
-          to_string(gemm.k) + plan.shape.describe()};
-}
-
-std::vector<std::string> kernel_names() {
-  std::vector<std::string> names;
-  for (const DType dtype : kInputTypes) {
-    for (const FormatSpec& format : kWeightFormats) {
-      for (const sm80::WarpTile& tile : sm80::kWarpTiles) {
-        if (sm80::is_compiled(tile.id, format.id))
-          names.push_back(name_of(sm80::Kernel{tile.id, dtype, format.id}));
-      }
+  const bool forced = getenv("QUANTOPS_TILE") != nullptr;  // TUNING
+  std::optional<sm80::Plan> by_mma = sm80::make_plan(gemm, *format, gpu);
+  if (runs_sm90a && (forced || (gemm.m <= kLargestWgmmaM && (gemm.m > kLargestMmaM || !by_mma)))) {
+    if (std::optional<sm90::Plan> by_wgmma = sm90::make_plan(gemm, *format, gpu)) {
+      (by_wgmma->reduction ? *by_wgmma->reduction : by_wgmma->shape).next_starts_early = early_launch();
+      return by_wgmma;
     }
   }
-  return names;
+  if (by_mma) by_mma->shape.next_starts_early = early_launch();
+  return by_mma;
 }
 
 }  // namespace quantops::cuda::gemm

@@ -2,18 +2,20 @@
 #pragma once
 
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "cuda/gemm/sm80/plan.h"
+#include "cuda/gemm/sm90/plan.h"
 
 namespace quantops::cuda::gemm {
 
-using Plan = sm80::Plan;
+using Plan = std::variant<sm80::Plan, sm90::Plan>;
 
 // There is none for a GEMM that no kernel takes, or that cuBLAS does faster on decoded weights.
-std::optional<Plan> make_plan(const Gemm& gemm, GpuFacts gpu);
+std::optional<Plan> make_plan(const Gemm& gemm, GpuFacts gpu, bool runs_sm90a);
 
-// A line for each launch.
+// A line for each launch, and one for the scratch.
 std::vector<std::string> describe(const Gemm& gemm, const Plan& plan);
 std::vector<std::string> kernel_names();
 

@@ -1,8 +1,8 @@
 // Quantized weights as pairs of 16-bit values, read as checkpoints store them.
 #pragma once
 
+#include "cuda/gemm/pair_scaling.cuh"
 #include "cuda/primitives/chunk.cuh"
-#include "cuda/ptx/half2.cuh"
 #include "quantops/gemm.h"
 
 namespace quantops::cuda::gemm::sm80 {
@@ -11,9 +11,7 @@ namespace quantops::cuda::gemm::sm80 {
 template <class T, class Format>
 class Dequantizer {
   static constexpr bool kIsFp4 = Format::Element::kBits == 4, kIsNvfp4 = Format::Rule::kHasGlobalScale;
-  static constexpr bool kIsBF16 = T::kId == DType::kBF16;
-  // The most that an E4M3 scale can be raised by within T. Its product with a code is then exact.
-  static constexpr float kNvfp4Raise = kIsBF16 ? 0x1p118f : 0x1p7f;
+  using Scaling = PairScaling<T, Format>;
 
  public:
   using Value = T;
@@ -23,8 +21,7 @@ class Dequantizer {
   // Otherwise a row of scales may start and end within a word.
   static constexpr bool kHasWholeWords = Format::Rule::kHasGlobalScale;
 
-  // What the dequantized values are larger than the weights by.
-  static constexpr float kWeightFactor = kIsNvfp4 ? kNvfp4Raise * E2M1::kPairScaling<T> : 1;
+  static constexpr float kWeightFactor = Scaling::kWeightFactor;
 
   struct CodeVector {
     Words<4> codes;
@@ -62,11 +59,10 @@ class Dequantizer {
 
   __device__ __forceinline__ Words<4> decode(const CodeVector& vector, int fragment) const {
     if constexpr (kIsFp4) {
-      const uint32_t factors = ptx::cvt_x2<T>(fp4_factor(vector.scales, fragment));
+      const uint32_t factors = ptx::cvt_x2<T>(Scaling::factor(vector.scales, fragment / 2));
       Words<4> pairs;
       unrolled<4>([&](int i) {
-        const uint32_t codes = Element::template unpack_pair<T>(vector.codes.at[fragment], i);
-        pairs.at[i] = ptx::mul_x2<T>(kIsNvfp4 ? codes : ptx::mul_x2<T>(codes, kLargestPowers), factors);
+        pairs.at[i] = Scaling::apply(Element::template unpack_pair<T>(vector.codes.at[fragment], i), factors);
       });
       return pairs;
     } else {
@@ -79,16 +75,6 @@ class Dequantizer {
   }
 
  private:
-  // An E8M0 scale has no such room, so codes are raised first: to their values, or in float16 to twice those.
-  static constexpr uint32_t kLargestPowers = kIsBF16 ? 0x7E807E80 : 0x78007800;
-
-  static __device__ __forceinline__ float fp4_factor(uint32_t scales, int fragment) {
-    if constexpr (!kIsNvfp4) return kIsBF16 ? E8M0::decode(scales) : E8M0::decode(scales) * 0.5f;
-    float values[4];
-    E4M3::unpack(scales, values);
-    return values[fragment / 2] * kNvfp4Raise;
-  }
-
   DenseRows codes_;
   const char* scales_;
   int64_t scale_stride_;

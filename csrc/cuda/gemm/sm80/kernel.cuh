@@ -43,7 +43,7 @@ __device__ __forceinline__ void reduce_and_store(const float (&accumulators)[MFr
     float total = 0;
 #pragma unroll 4
     for (uint32_t warp = 0; warp < warps_k; ++warp) total += partials[warp][row][threadIdx.x % kTileN];
-    epilogue.store(first_m + row, n, finish(total));
+    global_at<uint16_t>(epilogue.output_at(first_m + row, n)) = encode_one<T>(finish(total));
   }
 }
 

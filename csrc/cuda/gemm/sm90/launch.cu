@@ -1,0 +1,57 @@
+// Describes the operands to TMA, and launches a plan.
+#include <atomic>
+#include <climits>
+#include <utility>
+
+#include "cuda/gemm/pair_scaling.cuh"
+#include "cuda/gemm/sm90/launchers.h"
+#include "cuda/gemm/sm90/reduction.cuh"
+#include "cuda/gemm/sm90/tensor_map.cuh"
+
+namespace quantops::cuda::gemm::sm90 {
+namespace {
+
+__global__ void probe() {}
+
+template <int... Parts>
+void launch_mainloop(const Launch& launch, std::integer_sequence<int, Parts...>) {
+  (launch_if_in_part<Parts>(launch), ...);
+}
+
+TensorMaps tensor_maps_of(const Gemm& gemm, Tile tile) {
+  const Rows& codes = gemm.weights.codes;
+  const int64_t code_bytes = gemm.k * bits_of(gemm.weights.element) / 8;
+  return {tensor_map<uint16_t>({gemm.x.data, gemm.x.stride, gemm.m, gemm.k}, tile.m, StageLayout::kBoxK),
+          tensor_map<uint8_t>({codes.data, codes.stride, gemm.n, code_bytes}, tile.n,
+                              StageLayout::kCodeRowBytes)};
+}
+
+}  // namespace
+
+bool is_runnable(int device) {
+  enum Answer : char { kUnknown, kNo, kYes };
+  static std::atomic<Answer> answers[INT8_MAX + 1];
+  if (answers[device] == kUnknown) {
+    cudaFuncAttributes attributes;
+    answers[device] = succeeded(cudaFuncGetAttributes(&attributes, probe)) ? kYes : kNo;
+  }
+  return answers[device] == kYes;
+}
+
+void launch(const Gemm& gemm, const Plan& plan, const Stream& stream, Runtime& runtime) {
+  // Tensor maps come from the driver, which needs a context in this thread.
+  succeeded(cudaSetDevice(runtime.device));
+  const TensorMaps maps = tensor_maps_of(gemm, plan.kernel.tile);
+  auto* partials = static_cast<float4*>(plan.reduction ? runtime.scratch(plan.scratch_bytes) : nullptr);
+  launch_mainloop({gemm, plan, stream, maps, partials}, std::make_integer_sequence<int, kParts>{});
+  if (!plan.reduction) return;
+  select(InputTypes{}, plan.kernel.dtype, [&]<class T>(T) {
+    select(WeightFormats{}, plan.kernel.format, [&]<class Format>(Format) {
+      const Epilogue<T> epilogue(gemm, PairScaling<T, Format>::kWeightFactor);
+      stream.launch(*plan.reduction, reduction_kernel<T>, plan.schedule, plan.kernel.tile, epilogue,
+                    partials);
+    });
+  });
+}
+
+}  // namespace quantops::cuda::gemm::sm90

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "cuda/gemm/sm90/plan.h"
+#include "cuda/runtime/stream.h"
+
+namespace quantops::cuda::gemm::sm90 {
+
+// Whether the build has code for sm_90a, and the current device loads it. Its compute capability does not
+// settle that.
+bool is_runnable(int device);
+
+void launch(const Gemm& gemm, const Plan& plan, const Stream& stream, Runtime& runtime);
+
+}  // namespace quantops::cuda::gemm::sm90

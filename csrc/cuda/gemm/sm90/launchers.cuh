@@ -1,0 +1,34 @@
+// The build instantiates `launch_if_in_part` in a file for each part.
+#pragma once
+
+#include "cuda/gemm/sm90/kernel.cuh"
+#include "cuda/gemm/sm90/launchers.h"
+
+namespace quantops::cuda::gemm::sm90 {
+
+template <Tile Shape>
+void launch_tile(const Launch& launch) {
+  const Plan& plan = launch.plan;
+  select(InputTypes{}, plan.kernel.dtype, [&]<class T>(T) {
+    select(WeightFormats{}, plan.kernel.format, [&]<class Format>(Format) {
+      launch.stream.launch(plan.shape, wgmma_kernel<Shape.m, Shape.n, Dequantizer<T, Format>>, launch.maps,
+                           plan.schedule, ScaleSource(launch.gemm),
+                           Epilogue<T>(launch.gemm, PairScaling<T, Format>::kWeightFactor), launch.partials);
+    });
+  });
+}
+
+template <int Index>
+void launch_from(const Launch& launch) {
+  if constexpr (Index < std::ssize(kTiles)) {
+    constexpr Tile kTile = kTiles[Index];
+    kTile == launch.plan.kernel.tile ? launch_tile<kTile>(launch) : launch_from<Index + kParts>(launch);
+  }
+}
+
+template <int Part>
+void launch_if_in_part(const Launch& launch) {
+  launch_from<Part>(launch);
+}
+
+}  // namespace quantops::cuda::gemm::sm90
