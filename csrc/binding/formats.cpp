@@ -4,6 +4,25 @@
 #include "binding/operands.h"
 
 namespace quantops::binding {
+namespace {
+
+const FormatSpec& format_named(const Call& call, std::string_view name, bool takes_weights) {
+  const auto is_taken = [&](const FormatSpec& format) {
+    return format.is_named() && (takes_weights || !format.is_for_weights);
+  };
+  for (const FormatSpec& format : kFormats) {
+    if (is_taken(format) && name == format.name) return format;
+  }
+  std::vector<std::string> known;
+  const char* reason = "";
+  for (const FormatSpec& format : kFormats) {
+    if (is_taken(format)) known.emplace_back(format.name);
+    if (format.is_for_weights && name == format.name) reason = ", which is for weights. Use quantize_groups";
+  }
+  call.fail("expected format to be ", one_of(known), ", got '", name, "'", reason);
+}
+
+}  // namespace
 
 FormatArguments FormatArguments::unbox(ArgumentReader& reader) {
   return {reader.next<std::string_view>(), reader.next<std::optional<int64_t>>(),
@@ -33,14 +52,16 @@ ScaleOptions options_of(const FormatSpec& format, Rounding rounding, ScalarType 
 }
 
 const FormatSpec& checked_format(const Call& call, std::string_view name) {
-  for (const FormatSpec& format : kFormats) {
-    if (format.is_named() && name == format.name) return format;
-  }
-  std::vector<std::string> known;
-  for (const FormatSpec& format : kFormats) {
-    if (format.is_named()) known.emplace_back(format.name);
-  }
-  call.fail("expected format to be ", one_of(known), ", got '", name, "'");
+  return format_named(call, name, true);
+}
+
+const FormatSpec& checked_activation_format(const Call& call, std::string_view name) {
+  return format_named(call, name, false);
+}
+
+void check_layout(const Call& call, const FormatSpec& format, std::string_view layout) {
+  if (format.is_for_weights && layout != "row")
+    call.fail("expected layout 'row' for format '", format.name, "', got '", layout, "'");
 }
 
 int64_t checked_group_size(const Call& call, const FormatSpec& format, std::optional<int64_t> group_size) {
@@ -52,6 +73,8 @@ int64_t checked_group_size(const Call& call, const FormatSpec& format, std::opti
   if (*group_size == -1) return kWholeRow;
   if (*group_size < 1)
     call.fail("expected group_size to be positive, or -1 for the whole row, got ", *group_size);
+  if (format.codes_per_byte() == 2 && *group_size % 2 != 0)
+    call.fail("expected an even group_size for format '", format.name, "', got ", *group_size);
   return checked_size(call, "group_size", *group_size);
 }
 

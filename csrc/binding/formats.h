@@ -31,6 +31,9 @@ const FormatSpec& symmetric_format(ScalarType code_dtype);
 ScaleOptions options_of(const FormatSpec& format, Rounding rounding, ScalarType scale_dtype, float eps);
 
 const FormatSpec& checked_format(const Call& call, std::string_view name);
+// For the operators that take no format that is for weights.
+const FormatSpec& checked_activation_format(const Call& call, std::string_view name);
+void check_layout(const Call& call, const FormatSpec& format, std::string_view layout);
 int64_t checked_group_size(const Call& call, const FormatSpec& format, std::optional<int64_t> group_size);
 const NamedRule& checked_rule(const Call& call, const FormatSpec& format,
                               std::optional<std::string_view> name);

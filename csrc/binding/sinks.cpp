@@ -10,7 +10,7 @@ void check_static_scale(const Call& call, const Tensor& scale, const FormatSpec&
   check_dtype(call, "static_scale", scale.scalar_type(), kFloatTypes);
   if (!holds(scale.sym_numel().sym_eq(1)))
     call.fail("expected static_scale to have 1 element, got shape ", scale.sym_sizes());
-  if (format.has_byte_scales())
+  if (format.has_byte_scales() || format.is_for_weights)
     call.fail("expected no static_scale for format '", format.name, "', got a tensor");
   const auto refuse = [&](const char* name, const auto& value) {
     call.fail("expected the default ", name, " with static_scale, got ", value);
@@ -22,11 +22,14 @@ void check_static_scale(const Call& call, const Tensor& scale, const FormatSpec&
     refuse("scale_rule", *arguments.scale_rule);
 }
 
+// `unfused` is the input, if it is quantized as it is.
 GroupSink::Settings checked_settings(const Call& call, c10::SymIntArrayRef shape,
-                                     const FormatArguments& arguments) {
-  const FormatSpec& format = checked_format(call, arguments.format);
+                                     const FormatArguments& arguments, const Tensor* unfused) {
+  const FormatSpec& format =
+      unfused ? checked_format(call, arguments.format) : checked_activation_format(call, arguments.format);
   const int64_t group_size = checked_group_size(call, format, arguments.group_size);
   const Layout layout = ScaleLayout::parse(call, arguments.layout);
+  check_layout(call, format, arguments.layout);
   const NamedRule& rule = checked_rule(call, format, arguments.scale_rule);
   if (arguments.static_scale != nullptr) check_static_scale(call, *arguments.static_scale, format, arguments);
   if (layout == Layout::kPackedTma && rule.rounding == Rounding::kExact)
@@ -36,8 +39,10 @@ GroupSink::Settings checked_settings(const Call& call, c10::SymIntArrayRef shape
               "'");
   check_global_scale(call, format, arguments.global_scale, shape);
   if (format.codes_per_byte() == 2)
-    check_width_multiple(call, "x, as it is quantized to FP4,", shape.back(), 2);
-  const ScalarType stored = layout == Layout::kPackedTma ? at::kByte : scale_dtype_of(format);
+    check_width_multiple(call, "x, as it is quantized to four bits,", shape.back(), 2);
+  const ScalarType stored = layout == Layout::kPackedTma    ? at::kByte
+                            : format.has_value_typed_scales ? unfused->scalar_type()
+                                                            : scale_dtype_of(format);
   ScaleOptions options = options_of(format, rule.rounding, stored, kDefaultEps);
   options.search = rule.search;
   const auto hadamard = arguments.hadamard == 0
@@ -67,7 +72,10 @@ GroupSink::GroupSink(Call& call, c10::SymIntArrayRef shape, const Settings& sett
                                     : layout_.declare_result(call, settings.scale_dtype)) {}
 
 GroupSink::GroupSink(Call& call, c10::SymIntArrayRef shape, const FormatArguments& arguments)
-    : GroupSink(call, shape, checked_settings(call, shape, arguments)) {}
+    : GroupSink(call, shape, checked_settings(call, shape, arguments, nullptr)) {}
+
+GroupSink::GroupSink(Call& call, const Tensor& x, const FormatArguments& arguments)
+    : GroupSink(call, x.sym_sizes(), checked_settings(call, x.sym_sizes(), arguments, &x)) {}
 
 void GroupSink::run_static(Job& job) const {
   const Tensor& scale = *settings_.static_scale;

@@ -36,6 +36,7 @@ ScalarType operand_dtype(const Tensor& x) {
 void decode_slab(Call& call, QuantizedRows weights, int64_t first, const Tensor& slab) {
   weights.codes.data = weights.codes.at(first);
   weights.scales.rows.data = weights.scales.rows.at(first / weights.tiling.tile_rows);
+  weights.zero_points.rows.data = weights.zero_points.rows.at(first);
   weights.global_scale.rows.data = weights.global_scale.rows.at(first);
   Job job = job_over(slab);
   job.producer = producers::Decode{weights};

@@ -9,6 +9,8 @@ namespace {
 DType checked_element(const Call& call, const FormatSpec& format, ScalarType dtype) {
   if (format.element == DType::kE2M1)
     check_dtype(call, "q", dtype, {at::kByte, at::kChar, at::kFloat4_e2m1fn_x2});
+  else if (format.element == DType::kUInt4)
+    check_dtype(call, "q", dtype, {at::kByte});
   else if (format.id == Format::kFp8)
     check_dtype(call, "q", dtype, {code_dtype_of(format), at::kFloat8_e5m2, at::kByte});
   else
@@ -18,6 +20,10 @@ DType checked_element(const Call& call, const FormatSpec& format, ScalarType dty
 
 // As kernels will read it.
 DType checked_scale_type(const Call& call, const FormatSpec& format, Layout layout, ScalarType dtype) {
+  if (format.has_value_typed_scales) {
+    check_dtype(call, "scale", dtype, kFloatTypes);
+    return to_dtype(dtype);
+  }
   if (format.has_global_scale) {
     if (layout == Layout::kPackedTma)
       call.fail("expected a format with E8M0 scales for layout 'packed_tma', got 'nvfp4'");
@@ -41,7 +47,7 @@ Tensor bytes_in_order(const Tensor& tensor) {
   return copyable.flatten().clone(at::MemoryFormat::Contiguous).view(at::kByte);
 }
 
-// Kernels read no 16-bit scales.
+// Kernels read 16-bit scales only for INT4.
 Tensor without_halves(Call& call, const Tensor& scale) {
   if (scale.element_size() != 2) return scale;
   if (call.is_logging) call.log(c10::str("copy: ", call.name_of(scale), " is converted to float32"));
@@ -74,22 +80,33 @@ void refuse_if_fits_swizzled(const Call& call, const Tensor& scale, const Shape&
 
 }  // namespace
 
+void check_zero_point(const Call& call, const FormatSpec& format, const Tensor* zero_point,
+                      const Tensor& scale) {
+  if (zero_point == nullptr) return;
+  if (format.element != DType::kUInt4)
+    call.fail("expected no zero_point for format '", format.name, "', got a tensor");
+  check_dtype(call, "zero_point", zero_point->scalar_type(), {at::kByte});
+  check_shape(call, "zero_point", *zero_point, scale.sym_sizes());
+}
+
 Stored::Stored(const Call& call, const Tensor& q, const Tensor& scale, const Groups& groups)
-    : q_(q), scale_(scale), global_scale_(groups.global_scale) {
+    : q_(q), scale_(scale), global_scale_(groups.global_scale), zero_point_(groups.zero_point) {
   const FormatSpec& format = checked_format(call, groups.format);
   const bool is_mxfp4 = format.id == Format::kMxfp4;
   tile_cols_ = is_mxfp4 && groups.size ? checked_size(call, "group_size", *groups.size)
                                        : checked_group_size(call, format, groups.size);
   if (groups.layout) layout_ = ScaleLayout::parse(call, *groups.layout);
+  check_layout(call, format, name_of(layout_));
   if (layout_ == Layout::kSwizzled && scale.dim() > 1) layout_ = Layout::kSwizzledBatched;
   element_ = checked_element(call, format, q.scalar_type());
   scale_type_ = checked_scale_type(call, format, layout_, scale.scalar_type());
   check_dims(call, "q", q, 1);
   shape_ = with_last(q.sym_sizes(), q.sym_size(-1) * format.codes_per_byte());
   check_global_scale(call, format, global_scale_, shape_, kFloatTypes);
+  check_zero_point(call, format, zero_point_, scale);
 
   scale_shape_ = grouped(shape_, tile_cols_);
-  const bool has_one_float = scale_type_ == DType::kF32 && scale.sym_numel().maybe_as_int() == 1;
+  const bool has_one_float = bytes_of(scale_type_) > 1 && scale.sym_numel().maybe_as_int() == 1;
   if (layout_ == Layout::kRow && (scale.dim() == 0 || has_one_float)) {
     scale_shape_ = {1};
     has_one_scale_ = true;
@@ -124,14 +141,21 @@ Stored::Stored(const Call& call, const Tensor& q, const Tensor& scale, int64_t t
 }
 
 QuantizedRows Stored::rows(Call& call) const {
-  ScaleView scales =
-      ScaleLayout(call, layout_, scale_shape_).view(call, without_halves(call, scale_), Access::kRead);
-  scales.dtype = scale_type_;
+  const auto view_of = [&](const Tensor& tensor, DType dtype) {
+    ScaleView view = ScaleLayout(call, layout_, scale_shape_).view(call, tensor, Access::kRead);
+    view.dtype = dtype;
+    return view;
+  };
+  const ScaleView scales =
+      view_of(scale_type_ == DType::kF32 ? without_halves(call, scale_) : scale_, scale_type_);
   const Tensor global_scale = global_scale_ ? without_halves(call, *global_scale_) : Tensor();
-  return {as_rows(call, q_, Access::kRead), element_, scales,
+  return {as_rows(call, q_, Access::kRead),
+          element_,
+          scales,
           tile_rows_ == 1 ? Tiling{1, 1, has_one_scale_ ? kWholeRow : tile_cols_}
                           : tiling_of(q_, tile_rows_, tile_cols_),
-          as_global_scale(call, global_scale_ ? &global_scale : nullptr, q_.sizes())};
+          as_global_scale(call, global_scale_ ? &global_scale : nullptr, q_.sizes()),
+          zero_point_ ? view_of(*zero_point_, DType::kUInt8) : ScaleView{}};
 }
 
 void Stored::decode(Call& call, ScalarType dtype) const {

@@ -7,6 +7,9 @@
 
 namespace quantops::binding {
 
+void check_zero_point(const Call& call, const FormatSpec& format, const Tensor* zero_point,
+                      const Tensor& scale);
+
 class Stored {
  public:
   struct Groups {
@@ -14,6 +17,7 @@ class Stored {
     std::optional<int64_t> size;
     std::optional<std::string_view> layout;
     const Tensor* global_scale = nullptr;
+    const Tensor* zero_point = nullptr;
   };
 
   // These check their arguments.
@@ -33,7 +37,7 @@ class Stored {
 
  private:
   const Tensor &q_, &scale_;
-  const Tensor* global_scale_ = nullptr;
+  const Tensor *global_scale_ = nullptr, *zero_point_ = nullptr;
   DType element_, scale_type_;
   Shape shape_, scale_shape_;
   Layout layout_ = Layout::kRow;

@@ -8,8 +8,8 @@
 namespace quantops {
 
 using ByteElements = List<E4M3, E5M2, Int8, UInt8>;
-using GroupElements = List<E4M3, E5M2, Int8, E2M1>;
-using Elements = List<E4M3, E5M2, Int8, UInt8, E2M1>;
+using GroupElements = List<E4M3, E5M2, Int8, E2M1, UInt4>;
+using Elements = List<E4M3, E5M2, Int8, UInt8, E2M1, UInt4>;
 using ZeroPointTypes = List<Int32, Int8, UInt8, F32>;
 
 }  // namespace quantops

@@ -19,6 +19,7 @@ enum class Format : uint8_t {
   kAsymmetricInt8,
   kAsymmetricUInt8,
   kNvfp4GlobalScale,
+  kInt4,
 };
 
 template <Format Id, class ElementType, class RuleType>
@@ -29,6 +30,8 @@ struct FormatOf {
   static constexpr bool kHasCodes = true;
   // Whether callers may choose the group size, so that one group can be a whole row.
   static constexpr bool kHasAnyGroupSize = true;
+  // Whether only `quantize_groups` makes it, and only in the `row` layout.
+  static constexpr bool kIsForWeights = false;
   static constexpr int kGroupSize = 0;  // the default, for formats that operators take by name
 
   static QUANTOPS_INLINE Scale scale(Range range, const ScaleOptions& options, float global) {
@@ -81,8 +84,14 @@ struct Nvfp4GlobalScaleFormat : FormatOf<Format::kNvfp4GlobalScale, E2M1, Nvfp4G
   static constexpr bool kHasCodes = false;
 };
 
+struct Int4Format : FormatOf<Format::kInt4, UInt4, Int4Rule> {
+  static constexpr const char* kName = "int4";
+  static constexpr int kGroupSize = 128;
+  static constexpr bool kIsForWeights = true;
+};
+
 using AllFormats = List<Fp8Format, Int8Format, Mxfp8Format, Mxfp4Format, Nvfp4Format, Fp8E5M2Format,
-                        AsymmetricInt8Format, AsymmetricUInt8Format, Nvfp4GlobalScaleFormat>;
+                        AsymmetricInt8Format, AsymmetricUInt8Format, Nvfp4GlobalScaleFormat, Int4Format>;
 
 struct FormatSpec {
   Format id;
@@ -93,7 +102,8 @@ struct FormatSpec {
   std::span<const NamedRule> rules;  // the default first
   float qmax, qmin;
   ScaleOptions (*options)(Rounding, DType scale_dtype, float eps, float qmax, float qmin);
-  bool has_codes, has_any_group_size, has_global_scale, has_zero_point;
+  bool has_codes, has_any_group_size, has_global_scale, has_zero_point, has_value_typed_scales,
+      is_for_weights;
 
   // Whether operators take it as their `format`.
   constexpr bool is_named() const { return group_size != 0; }
@@ -106,8 +116,8 @@ constexpr std::array<FormatSpec, sizeof...(Formats)> specs_of(List<Formats...>) 
   return {FormatSpec{Formats::kId, Formats::kName, Formats::Element::kId, Formats::kGroupSize,
                      Formats::Rule::kScaleType, Formats::Rule::kNames, Formats::Element::kLargest,
                      Formats::Element::kLowest, scale_options<typename Formats::Element>, Formats::kHasCodes,
-                     Formats::kHasAnyGroupSize, Formats::Rule::kHasGlobalScale,
-                     Formats::Rule::kHasZeroPoint}...};
+                     Formats::kHasAnyGroupSize, Formats::Rule::kHasGlobalScale, Formats::Rule::kHasZeroPoint,
+                     Formats::Rule::kHasValueTypedScale, Formats::kIsForWeights}...};
 }
 
 inline constexpr auto kFormats = specs_of(AllFormats{});

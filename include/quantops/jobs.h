@@ -119,6 +119,7 @@ struct Decode : QuantizedRows {
 
   void operands(int, auto& visit) {
     visit(codes, bits_of(element)), visit(scales, tiling), visit(global_scale);
+    if (zero_points.is_present()) visit(zero_points, tiling);
   }
 };
 

@@ -24,6 +24,8 @@ struct ScaleView {
   DType dtype = DType::kF32;
   Packing packing = Packing::kStrided;
 
+  QUANTOPS_INLINE bool is_present() const { return rows.data != nullptr; }
+
   // Whether a scale lies nearer to those of the next row than to most of its own.
   bool interleaves_rows() const { return packing == Packing::kSwizzled || rows.stride < group_stride; }
 
@@ -77,6 +79,13 @@ struct ScaleView {
     if (dtype == DType::kF32) return *reinterpret_cast<const float*>(address);
     const uint32_t byte = static_cast<uint8_t>(*address);
     return dtype == DType::kE8M0 ? E8M0::decode(byte) : Nvfp4Rule::decode(byte, global);
+  }
+
+  // The same for INT4, whose scales alone can be 16 bits wide.
+  QUANTOPS_INLINE float load_float(const char* address) const {
+    if (dtype == DType::kF32) return *reinterpret_cast<const float*>(address);
+    const uint32_t code = *reinterpret_cast<const uint16_t*>(address);
+    return dtype == DType::kBF16 ? BF16::decode(code) : decode_one<F16>(code);
   }
 };
 

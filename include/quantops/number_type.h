@@ -9,7 +9,20 @@
 
 namespace quantops {
 
-enum class DType : uint8_t { kF32, kF16, kBF16, kE4M3, kE5M2, kE2M1, kE8M0, kInt8, kUInt8, kInt32, kInt64 };
+enum class DType : uint8_t {
+  kF32,
+  kF16,
+  kBF16,
+  kE4M3,
+  kE5M2,
+  kE2M1,
+  kE8M0,
+  kInt8,
+  kUInt8,
+  kInt32,
+  kInt64,
+  kUInt4
+};
 
 QUANTOPS_INLINE constexpr int bytes_of(DType type) {
   if (type == DType::kInt64) return 8;
@@ -17,11 +30,13 @@ QUANTOPS_INLINE constexpr int bytes_of(DType type) {
   return type == DType::kF16 || type == DType::kBF16 ? 2 : 1;
 }
 
-QUANTOPS_INLINE constexpr int bits_of(DType type) { return type == DType::kE2M1 ? 4 : 8 * bytes_of(type); }
+QUANTOPS_INLINE constexpr int bits_of(DType type) {
+  return type == DType::kE2M1 || type == DType::kUInt4 ? 4 : 8 * bytes_of(type);
+}
 
 inline const char* name_of(DType type) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "E4M3",  "E5M2", "E2M1",
-                                    "E8M0",    "int8",    "uint8",    "int32", "int64"};
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "E4M3",  "E5M2",  "E2M1",
+                                    "E8M0",    "int8",    "uint8",    "int32", "int64", "uint4"};
   return kNames[static_cast<int>(type)];
 }
 

@@ -39,7 +39,7 @@ struct E8M0 {
 
 enum class Rounding : uint8_t { kExact, kCeil, kFloor, kEven };
 
-// The scales that are tried beside the one that the rounding gives. See scale_search.h.
+// The scales that are tried beside the one that the rounding gives. See scale_search.h and int4_search.h.
 enum class Search : uint8_t { kNone, kFourOverSix, kNeighbours };
 
 // A value of the `scale_rule` argument.
@@ -119,6 +119,8 @@ struct RuleDefaults {
   static constexpr bool kHasZeroPoint = false;
   static constexpr bool kHasGlobalScale = false;
   static constexpr bool kIsAlwaysPowerOfTwo = false;
+  // Whether a scale has the dtype of the values. `kScaleType` is then the widest that it can be.
+  static constexpr bool kHasValueTypedScale = false;
 };
 
 // `exact` and `ceil` for FP8 and INT8, and the symmetric dynamic scale.
@@ -202,6 +204,24 @@ struct Nvfp4Rule : RuleDefaults {
         encode_one<E4M3>(global * Division::divide(from_bits(range.above), Element::kLargest));
     const float value = Division::divide(decode_one<E4M3>(stored), global);
     return {value, is_finite ? stored : E4M3::kNan, is_finite && value != 0};
+  }
+};
+
+// Spreads a group's range over the 15 steps between the lowest code and the largest.
+struct Int4Rule : RuleDefaults {
+  static constexpr NamedRule kNames[] = {{"exact", Rounding::kExact},
+                                         {"search", Rounding::kExact, Search::kNeighbours}};
+  static constexpr bool kHasValueTypedScale = true;
+
+  template <class Element>
+  static QUANTOPS_INLINE Scale scale(Range range, const ScaleOptions& options, float) {
+    return shrunk(range, 1.0f, options.dtype);
+  }
+
+  static QUANTOPS_INLINE Scale shrunk(Range range, float factor, DType dtype) {
+    const float smallest_normal = dtype == DType::kF16 ? 0x1p-14f : kSmallestNormal;
+    const float value = from_bits(range.above) / 7.5f * factor;
+    return scale_in(dtype, at_least(value, smallest_normal), range.is_finite());
   }
 };
 

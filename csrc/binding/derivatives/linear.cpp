@@ -16,8 +16,8 @@ class WeightSlabs {
 
   Tensor multiply(const Tensor& gradient) const {
     if (n_ <= slab_rows_)
-      return widened(gradient).matmul(
-          decode(backward_.tensor("q"), backward_.tensor("scale"), backward_["global_scale"]));
+      return widened(gradient).matmul(decode(backward_.tensor("q"), backward_.tensor("scale"),
+                                             backward_["global_scale"], backward_["zero_point"]));
     Tensor total;
     for (int64_t first = 0; first < n_; first += slab_rows_) {
       const int64_t count = std::min(slab_rows_, n_ - first);
@@ -32,15 +32,24 @@ class WeightSlabs {
 
   // Scales that all rows share are passed whole.
   Tensor decode_rows(int64_t first, int64_t count) const {
-    Tensor scale = backward_.tensor("scale"), global_scale = backward_.tensor("global_scale");
+    Tensor scale = backward_.tensor("scale"), global_scale = backward_.tensor("global_scale"),
+           zero_point = backward_.tensor("zero_point");
     if (scale.sym_numel() > 1 && !is_one_row_of_groups(scale)) {
-      scale = scale.reshape({quantops::ceil_div(n_, tile_rows_), -1})
-                  .narrow(0, first / tile_rows_, quantops::ceil_div(count, tile_rows_));
+      const auto of_rows = [&](const Tensor& all) {
+        return all.reshape({quantops::ceil_div(n_, tile_rows_), -1})
+            .narrow(0, first / tile_rows_, quantops::ceil_div(count, tile_rows_));
+      };
+      scale = of_rows(scale);
+      if (zero_point.defined()) zero_point = of_rows(zero_point);
     }
     if (global_scale.defined() && global_scale.sym_numel() > 1)
       global_scale = global_scale.reshape({n_, 1}).narrow(0, first, count);
-    return decode(backward_.tensor("q").narrow(0, first, count), scale,
-                  global_scale.defined() ? c10::IValue(global_scale) : c10::IValue());
+    return decode(backward_.tensor("q").narrow(0, first, count), scale, or_none(global_scale),
+                  or_none(zero_point));
+  }
+
+  static c10::IValue or_none(const Tensor& tensor) {
+    return tensor.defined() ? c10::IValue(tensor) : c10::IValue();
   }
 
   bool is_one_row_of_groups(const Tensor& scale) const {
@@ -50,11 +59,12 @@ class WeightSlabs {
            scale.sym_numel() <= quantops::ceil_div(k_, std::min(size, k_));
   }
 
-  Tensor decode(const Tensor& q, const Tensor& scale, const c10::IValue& global_scale) const {
+  Tensor decode(const Tensor& q, const Tensor& scale, const c10::IValue& global_scale,
+                const c10::IValue& zero_point) const {
     const c10::IValue &group_size = backward_["group_size"], &tile_rows = backward_["tile_rows"];
     if (tile_rows.toInt() == 1) {
-      return call_operator("quantops::dequantize_groups",
-                           {q, scale, backward_["format"], group_size, "row", global_scale, at::kFloat});
+      return call_operator("quantops::dequantize_groups", {q, scale, backward_["format"], group_size, "row",
+                                                           global_scale, at::kFloat, zero_point});
     }
     const int64_t size = group_size.toOptional<int64_t>().value_or(spec_of(Format::kFp8).group_size);
     return call_operator("quantops::dequantize_tiles",

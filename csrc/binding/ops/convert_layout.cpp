@@ -37,8 +37,10 @@ Tensor lay_out(const Tensor& scales, Layout layout) {
 void convert_layout(Call& call, const Tensor& q, const Tensor& scale, std::string_view format_name,
                     std::string_view source, std::string_view target, std::optional<int64_t> group_size) {
   ScaleLayout::parse(call, source, "source");
-  const Stored stored(call, q, scale, {format_name, group_size, source});
   const FormatSpec& format = checked_format(call, format_name);
+  if (format.is_for_weights)
+    call.fail("expected a format with several layouts, got '", format.name, "', which has only 'row'");
+  const Stored stored(call, q, scale, {format_name, group_size, source});
   const Layout layout = ScaleLayout::parse(call, target, "target");
   if (is_swizzled(layout) ? !format.has_byte_scales()
                           : layout == Layout::kPackedTma && format.has_global_scale)

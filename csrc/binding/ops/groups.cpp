@@ -11,7 +11,7 @@ namespace {
 void quantize_groups(Call& call, const Tensor& x, FormatArguments format, Keyword<const Tensor*> row_counts) {
   check_floats(call, "x", x, 1);
   check_row_counts(call, row_counts.value, x);
-  const GroupSink sink(call, x.sym_sizes(), format);
+  const GroupSink sink(call, x, format);
   if (!call.start()) return;
   Job job = load_of(call, x);
   job.mask = as_row_mask(call, row_counts.value, x);

@@ -19,6 +19,7 @@ Stored checked_weights(const Call& call, const Tensor& x, const Tensor& q, const
   if (format.id != Format::kFp8)
     call.fail("expected tile_rows to be 1 for format '", format.name, "', got ", tile_rows);
   check_global_scale(call, format, groups.global_scale, q.sym_sizes());
+  check_zero_point(call, format, groups.zero_point, scale);
   return Stored(call, q, scale, tile_rows, checked_group_size(call, format, groups.size));
 }
 
@@ -33,10 +34,10 @@ DenseRows as_tokens(Call& call, const Tensor& x) {
 
 void linear(Call& call, const Tensor& x, const Tensor& q, const Tensor& scale, std::string_view format,
             std::optional<int64_t> group_size, const Tensor* global_scale, const Tensor* bias,
-            int64_t tile_rows) {
+            int64_t tile_rows, Keyword<const Tensor*> zero_point) {
   check_floats(call, "x", x, 1);
-  const Stored weights =
-      checked_weights(call, x, q, scale, {format, group_size, std::nullopt, global_scale}, tile_rows);
+  const Stored weights = checked_weights(
+      call, x, q, scale, {format, group_size, std::nullopt, global_scale, zero_point.value}, tile_rows);
   if (bias != nullptr) {
     check_dtype(call, "bias", bias->scalar_type(), {x.scalar_type(), at::kFloat});
     check_shape(call, "bias", *bias, {q.sym_size(0)});
@@ -66,8 +67,9 @@ void linear(Call& call, const Tensor& x, const Tensor& q, const Tensor& scale, s
 TORCH_LIBRARY_FRAGMENT(quantops, library) {
   define(library,
          {"linear",
-          "Tensor x, Tensor q, Tensor scale, str format, int? group_size=None, Tensor? global_scale=None, "
-          "Tensor? bias=None, int tile_rows=1",
+          {"Tensor x, Tensor q, Tensor scale, str format, int? group_size=None, Tensor? global_scale=None, "
+           "Tensor? bias=None, int tile_rows=1",
+           "Tensor? zero_point=None"},
           {"output"},
           boxed(linear),
           linear_derivative});

@@ -31,6 +31,7 @@ void drain(const Job& job, const sinks::Quantize& sink, Runtime& runtime) {
   for (int64_t piece = 0; piece < sink.padding.pieces(); ++piece) sink.padding.clear(piece);
   const auto* loaded = std::get_if<producers::Load>(&job.producer);
   const bool has_long_groups = loaded && !job.mask.is_present() && job.hadamard.size == 0 &&
+                               sink.options.search == Search::kNone &&
                                sink.tiling.group_size(job.cols) > kLongestBufferedGroup;
   if (sink.tiling.tile_rows == 1 && !has_long_groups) {
     log("groups", job, runtime);

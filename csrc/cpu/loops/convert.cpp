@@ -5,7 +5,7 @@
 namespace quantops::cpu::QUANTOPS_ISA {
 namespace {
 
-using StoredTypes = List<BF16, F16, F32, E4M3, E5M2, Int8, UInt8, E2M1>;
+using StoredTypes = List<BF16, F16, F32, E4M3, E5M2, Int8, UInt8, E2M1, UInt4>;
 
 }  // namespace
 

@@ -28,7 +28,9 @@ QUANTOPS_INLINE Floats look_up(Floats table, Words indices) { return __builtin_s
 // The lowest code of each word.
 template <class Element>
 QUANTOPS_INLINE Floats decode_lowest(Words words) {
-  if constexpr (Element::kBits == 4 && kLanes >= 8) {
+  if constexpr (Element::kId == DType::kUInt4 && kLanes == 16) {
+    return look_up(from_lanes<Floats>([](int lane) { return Element::decode(lane); }), words);
+  } else if constexpr (Element::kId == DType::kE2M1 && kLanes >= 8) {
     constexpr float kValues[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
     const Floats values = look_up(load(kValues, kWhole), words);
     return kLanes == 16 ? values : Floats(Words(values) | words >> 3 << 31);
@@ -46,7 +48,7 @@ std::optional<int> group_shift(const QuantizedRows& weights, int64_t cols) {
   return ceil_log2(size) - word_shift;
 }
 
-template <class Element>
+template <class Element, bool HasZeroPoints>
 class GemmLoop {
  public:
   GemmLoop(const Gemm& gemm, Runtime& runtime)
@@ -61,12 +63,13 @@ class GemmLoop {
   }
 
   void multiply_rows(int64_t begin, int64_t end) const {
-    std::vector<float> scales(weights_.scales.groups + kLanes);
+    std::vector<float> scales(weights_.scales.groups + kLanes), offsets(HasZeroPoints ? scales.size() : 0);
     for (int64_t first = begin; first < end; first += kRowsAtOnce) {
       for (int64_t token = 0; token < gemm_.m; token += kTokensAtOnce) {
         for (int64_t row = first; row < at_most(first + kRowsAtOnce, end); ++row) {
           decode_scales(row, scales.data());
-          multiply_row<kTokensAtOnce>(row, scales.data(), token);
+          if constexpr (HasZeroPoints) decode_zero_points(row, offsets.data());
+          multiply_row<kTokensAtOnce>(row, scales.data(), offsets.data(), token);
         }
       }
     }
@@ -90,11 +93,13 @@ class GemmLoop {
     const ScaleView& scales = weights_.scales;
     const int64_t band = weights_.tiling.tile_rows == 1 ? row : row / weights_.tiling.tile_rows;
     if (scales.group_stride != bytes_of(scales.dtype)) {
-      for (int64_t group = 0; group < scales.groups; ++group)
-        decoded[group] = scales.load(scales.at(band, group), 1);
+      for (int64_t group = 0; group < scales.groups; ++group) {
+        const char* address = scales.at(band, group);
+        decoded[group] = Element::kId == DType::kUInt4 ? scales.load_float(address) : scales.load(address, 1);
+      }
       return;
     }
-    select(List<F32, E4M3, E8M0>{}, scales.dtype, [&]<class Type>(Type) {
+    select(List<F32, E4M3, E8M0, BF16, F16>{}, scales.dtype, [&]<class Type>(Type) {
       for_each_vector(scales.groups,
                       [=, stored = Stream<Type>(scales.rows.at(band), 0)](int64_t i, auto lanes) {
                         save(decoded + i, kWhole, stored.read(i, lanes));
@@ -102,43 +107,54 @@ class GemmLoop {
     });
   }
 
+  void decode_zero_points(int64_t row, float* __restrict offsets) const {
+    const char* bytes = weights_.zero_points.rows.at(row);
+    const int64_t groups = weights_.zero_points.groups, stride = weights_.zero_points.group_stride;
+    for (int64_t group = 0; group < groups; ++group)
+      offsets[group] = zero_point_offset(bytes[group * stride]);
+  }
+
   template <int Tokens>
-  [[gnu::flatten]] void multiply_row(int64_t row, const float* scales, int64_t token) const {
+  [[gnu::flatten]] void multiply_row(int64_t row, const float* scales, const float* offsets,
+                                     int64_t token) const {
     if constexpr (Tokens > 1) {
-      if (token + Tokens > gemm_.m) return multiply_row<Tokens - 1>(row, scales, token);
+      if (token + Tokens > gemm_.m) return multiply_row<Tokens - 1>(row, scales, offsets, token);
     }
     const char* codes = weights_.codes.at(row);
     const int64_t bytes = byte_offset<Element>(gemm_.k), whole_steps = bytes / sizeof(Words);
     const Words lanes = from_lanes<Words>([](int lane) { return lane; }),
                 groups = lanes >> at_most(group_shift_, 31);
     Floats totals[Tokens] = {}, sums[Tokens] = {};
-    const auto add = [&](int64_t step, Words words, Floats factors) {
+    const auto of_each_word = [&](const float* of_groups, int64_t step) {
+      return look_up(load(of_groups + (step * kLanes >> group_shift_), kWhole), groups);
+    };
+    const auto add = [&](int64_t step, Words words) {
+      const Floats factors = of_each_word(scales, step),
+                   offset = HasZeroPoints ? of_each_word(offsets, step) : Floats{};
       Floats of_words[Tokens] = {};
 #pragma GCC unroll 8
       for (int i = 0; i < kCodes; ++i) {
-        const Floats values = decode_lowest<Element>(words >> i * Element::kBits);
+        Floats values = decode_lowest<Element>(words >> i * Element::kBits);
+        if constexpr (HasZeroPoints) values -= offset;
         for (int t = 0; t < Tokens; ++t)
           of_words[t] = multiply_add(
               values, load(x_ + ((token + t) * steps_ + step) * kStep + i * kLanes, kWhole), of_words[t]);
       }
       for (int t = 0; t < Tokens; ++t) sums[t] = multiply_add(of_words[t], factors, sums[t]);
     };
-    const auto factors_of = [&](int64_t step) {
-      return look_up(load(scales + (step * kLanes >> group_shift_), kWhole), groups);
-    };
 
     for (int64_t first = 0; first < whole_steps; first += kStepsInASum) {
       for (int64_t step = first; step < at_most(first + kStepsInASum, whole_steps); ++step) {
         __builtin_prefetch(
             reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(codes) + step * sizeof(Words) + 2048));
-        add(step, Words(load(codes + step * sizeof(Words), kWhole)), factors_of(step));
+        add(step, Words(load(codes + step * sizeof(Words), kWhole)));
       }
       for (int t = 0; t < Tokens; ++t) totals[t] += std::exchange(sums[t], Floats{});
     }
     if (whole_steps < steps_) {
       Words words = {};
       std::memcpy(&words, codes + whole_steps * sizeof(Words), bytes % sizeof(Words));
-      add(whole_steps, words, factors_of(whole_steps));
+      add(whole_steps, words);
     }
     for (int t = 0; t < Tokens; ++t) store(totals[t] + sums[t], token + t, row);
   }
@@ -165,6 +181,13 @@ class GemmLoop {
   float* x_;
 };
 
+template <class Element, bool HasZeroPoints>
+void multiply(const Gemm& gemm, Runtime& runtime) {
+  const GemmLoop<Element, HasZeroPoints> loop(gemm, runtime);
+  parallel_for(runtime, gemm.n, gemm.k * gemm.m / 4,
+               [&](int64_t begin, int64_t end) { loop.multiply_rows(begin, end); });
+}
+
 }  // namespace
 
 bool try_run(const Gemm& gemm, Runtime& runtime) {
@@ -174,11 +197,12 @@ bool try_run(const Gemm& gemm, Runtime& runtime) {
   if (runtime.is_logging)
     runtime.log(std::string(instruction_set()) + " loops: GEMM of " + std::to_string(gemm.m) + " x " +
                 std::to_string(gemm.n) + " x " + std::to_string(gemm.k) + " " + name_of(gemm.dtype));
-  select(GroupElements{}, gemm.weights.element, [&]<class Element>(Element) {
-    const GemmLoop<Element> loop(gemm, runtime);
-    parallel_for(runtime, gemm.n, gemm.k * gemm.m / 4,
-                 [&](int64_t begin, int64_t end) { loop.multiply_rows(begin, end); });
-  });
+  if (gemm.weights.zero_points.is_present()) {
+    multiply<UInt4, true>(gemm, runtime);
+  } else {
+    select(GroupElements{}, gemm.weights.element,
+           [&]<class Element>(Element) { multiply<Element, false>(gemm, runtime); });
+  }
   return true;
 }
 

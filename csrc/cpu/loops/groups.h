@@ -100,11 +100,11 @@ class Scales {
     masks_[i] = -uint32_t{scale.is_usable};
   }
 
-  // The value to cast. Every element casts +0 to a zero byte.
+  // The value to cast.
   QUANTOPS_INLINE float apply(int64_t i, float value) const {
     value = Rule::kIsAlwaysPowerOfTwo ? value * operands_[i] : value / operands_[i];
     if constexpr (Rule::kHasZeroPoint) value = add_zero_point(value, zero_points_[i]);
-    return from_bits(to_bits(value) & masks_[i]);
+    return from_bits((to_bits(value) & masks_[i]) | (to_bits(Format::Element::decode(0)) & ~masks_[i]));
   }
 
   QUANTOPS_INLINE float zero_point(int64_t i) const { return Rule::kHasZeroPoint ? zero_points_[i] : 0; }

@@ -77,7 +77,25 @@ void fill(const producers::Transpose&, const Place&, DType, float*) {
 }
 
 template <class Type>
+void decode_int4(const producers::Decode& producer, const Place& place, float* __restrict values) {
+  const ScaleView &scales = producer.scales, &zero_points = producer.zero_points;
+  const int64_t row = place.row, size = producer.tiling.tile_cols;
+  widen(DType::kUInt4, producer.codes.at(row), place.col, place.count, values);
+  for (int64_t i = 0, group = place.col / size; i < place.count; ++group) {
+    const float scale = scales.load_float(scales.strided_at(row, group));
+    const float offset =
+        zero_points.is_present() ? zero_point_offset(*zero_points.strided_at(row, group)) : 0.0f;
+    const int64_t end = at_most((group + 1) * size - place.col, place.count);
+    if (__builtin_fabsf(scale) * UInt4::kWidestDifference > Type::kLargest) {
+      for (; i < end; ++i) values[i] = scale_code<Type>(values[i] - offset, scale);
+    }
+    for (; i < end; ++i) values[i] = (values[i] - offset) * scale;
+  }
+}
+
+template <class Type>
 void decode(const producers::Decode& producer, const Place& place, float* __restrict values) {
+  if (producer.element == DType::kUInt4) return decode_int4<Type>(producer, place, values);
   const Tiling& tiling = producer.tiling;
   const int64_t row = place.row, col = place.col, count = place.count;
   const int64_t band = tiling.tile_rows == 1 ? row

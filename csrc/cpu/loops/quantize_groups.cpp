@@ -4,6 +4,7 @@
 
 #include "cpu/loops/convert.h"
 #include "cpu/loops/groups.h"
+#include "cpu/loops/int4_search.h"
 #include "cpu/loops/parallel.h"
 #include "cpu/loops/producers.h"
 #include "cpu/loops/search.h"
@@ -122,6 +123,12 @@ class RunQuantizer {
         }
         for (int64_t g = 0; g < groups; ++g)
           scales.set(g, Candidates<typename Format::Rule>::scale(stored[g], global));
+      }
+    } else if constexpr (Format::kId == Int4Format::kId) {
+      for (int64_t g = 0; options.search != Search::kNone && g < groups; ++g) {
+        const Scale scale = search_int4_scale(values + g * size, size, ranges[g], options.dtype);
+        scales.set(g, scale);
+        stored[g] = scale.stored;
       }
     }
 

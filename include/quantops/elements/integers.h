@@ -61,6 +61,53 @@ struct Byte {
 using Int8 = Byte<true>;
 using UInt8 = Byte<false>;
 
+// A nibble `u` that stands for `u - 8`. Decoders correct for any other zero point.
+struct UInt4 {
+  static constexpr DType kId = DType::kUInt4;
+  static constexpr int kBits = 4;
+  static constexpr int kZeroPoint = 8;
+  static constexpr float kLargest = 7.0f;
+  static constexpr float kLowest = -8.0f;
+  // The largest magnitude under any zero point.
+  static constexpr float kWidestDifference = 15.0f;
+
+  static QUANTOPS_INLINE uint32_t encode(float value) { return to_bits(in_low_bits(value)) & 15; }
+  static QUANTOPS_INLINE float decode(uint32_t code) {
+    return static_cast<float>(static_cast<int>(code) - kZeroPoint);
+  }
+  // The value of the nearest code.
+  static QUANTOPS_INLINE float nearest(float value) { return in_low_bits(value) - kAdder; }
+
+  static QUANTOPS_INLINE uint32_t pack(const float* values) {
+    uint32_t word = 0;
+    for (int i = 7; i >= 0; --i) word = word * 16 + to_bits(in_low_bits(values[i]));
+    return word - 0x11111111 * to_bits(kAdder - kZeroPoint);
+  }
+
+  static QUANTOPS_INLINE void unpack(uint32_t word, float* values) {
+#if defined(__CUDA_ARCH__)
+    const uint32_t nibbles[] = {word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F};
+    for (int i = 0; i < 8; ++i)
+      values[i] =
+          from_bits(__byte_perm(nibbles[i % 2], to_bits(0x1p23f), 0x7650 + i / 2)) - (0x1p23f + kZeroPoint);
+#else
+    unpack_portably<UInt4>(word, values);
+#endif
+  }
+
+ private:
+  // Its last place is 1, and it is even.
+  static constexpr float kAdder = 0x1.8p23f + kZeroPoint;
+
+  static QUANTOPS_INLINE float in_low_bits(float value) {
+#if defined(__CUDA_ARCH__)
+    return fminf(fmaxf(value, kLowest), kLargest) + kAdder;
+#else
+    return clamp(value, float{kLowest}, float{kLargest}) + kAdder;
+#endif
+  }
+};
+
 // Only ever read, as a zero point.
 struct Int32 {
   static constexpr DType kId = DType::kInt32;
@@ -73,6 +120,7 @@ struct Int32 {
 };
 
 template <class Element>
-inline constexpr bool kIsInteger = Element::kId == DType::kInt8 || Element::kId == DType::kUInt8;
+inline constexpr bool kIsInteger =
+    Element::kId == DType::kInt8 || Element::kId == DType::kUInt8 || Element::kId == DType::kUInt4;
 
 }  // namespace quantops

@@ -13,6 +13,7 @@
 #include "cuda/rowwise/kernels/thin_columns.cuh"
 #include "cuda/rowwise/kernels/tiles.cuh"
 #include "cuda/rowwise/kernels/transpose.cuh"
+#include "cuda/rowwise/kernels/walks.cuh"
 #include "cuda/rowwise/launch/launch.h"
 #include "cuda/rowwise/launch/stages.cuh"
 #include "cuda/rowwise/plan/catalog.h"
@@ -96,6 +97,8 @@ void launch_load(const Launch& launch) {
       return start(launch, tile_kernel<N, K.chunks_per_thread(), Map, T, Sink>, x, sink);
     else if constexpr (K.shape == kSpans)
       return start(launch, span_kernel<N, Map, T, Sink>, x, sink, Map(launch.job.mask), launch.scratch);
+    else if constexpr (K.shape == kWalks)
+      return start(launch, walk_kernel<N, Map, T, Sink>, x, sink, Map(launch.job.mask));
     else if constexpr (K.shape == kColumns)
       return start(launch, column_kernel<N, Map, T, Sink>, x, sink, launch.scratch);
     else

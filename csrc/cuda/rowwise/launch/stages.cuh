@@ -59,6 +59,8 @@ auto producer_of(const Job& job) {
   else if constexpr (K.traits().has_row_statistics && !needs_one_stride(K.addressing))
     return GeneralNorm<
         T, std::conditional_t<kKind == kNorm, void, std::conditional_t<kKind == kAddNorm, T, F32>>>(job);
+  else if constexpr ((kKind == kDecode || kKind == kDecodeRagged) && kType == DType::kUInt4)
+    return DecodeInt4<T, Rows, kKind == kDecode ? K.chunk() : 1>(job);
   else if constexpr (kKind == kDecode || kKind == kDecodeRagged)
     return Decode<T, Rows, Selected<Elements, kType>, kKind == kDecode ? K.chunk() : 1>(job);
   else if constexpr (kKind == kDecodeStatic)

@@ -64,6 +64,7 @@ class Catalog {
     add_for_experts();
     add_hadamard_and_search();
     add_general();
+    add_int4_quantizers();
   }
 
   constexpr int size() const { return size_; }
@@ -87,9 +88,9 @@ class Catalog {
   static constexpr Set<Format> kFp4 =
       formats_where([](Spec f) { return f.element == DType::kE2M1; }, kFusedFormats);
   static constexpr Set<Format> kAnySize =
-      formats_where([](Spec f) { return f.has_any_group_size; }, kFormats);
-  static constexpr Set<Format> kAnySizeCodes =
-      formats_where([](Spec f) { return f.has_any_group_size && f.has_codes; }, kFormats);
+      formats_where([](Spec f) { return f.has_any_group_size && !f.is_for_weights; }, kFormats);
+  static constexpr Set<Format> kAnySizeCodes = formats_where(
+      [](Spec f) { return f.has_any_group_size && !f.is_for_weights && f.has_codes; }, kFormats);
   // dynamic_quantize_mxfp4 takes any group size.
   static constexpr Set<Format> kMxfp4 = {Format::kMxfp4};
 
@@ -206,6 +207,13 @@ class Catalog {
     add({kNarrowRows, kFullRows, kLongRows, kSquareLongRows}, kAnyRows, kFloats, kAnyNorms, {kStore});
     add({kFullRows, kLongRows, kSquareLongRows}, kAnyRows, kHalves, {kAddFloat32Norm}, {kStore});
     add({kAddLongRowSquares}, kAnyRows, kF32, {kLoad}, {kStore});
+  }
+
+  // Weights are quantized once, so beside the general kernels only the commonest calls have their own.
+  constexpr void add_int4_quantizers() {
+    add({kChunks}, kDense, kBF16, {kLoad}, {{kDefaultGroups, Format::kInt4}});
+    add({kChunks}, kDense, kHalves, {kLoad}, {{kSmallGroups, Format::kInt4}});
+    add({kWalks}, kAnyRows, kFloats, {kLoad}, {{kSegments, Format::kInt4}});
   }
 
   // The decoders and the gated residual stored, and a load into every sink. With the stored activations and

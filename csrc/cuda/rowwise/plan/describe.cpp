@@ -8,13 +8,29 @@ namespace quantops::cuda {
 namespace {
 
 // In the order of their enumerations.
-constexpr const char* kShapes[] = {
-    "chunks",          "stacked chunks", "tiny chunks",   "narrow rows",
-    "spread rows",     "full rows",      "long rows",     "square long rows",
-    "add squares",     "live chunks",    "live rows",     "heads",
-    "pairs",           "tiles",          "measure spans", "spans",
-    "measure columns", "merge columns",  "columns",       "measure thin columns",
-    "thin columns",    "transpose"};
+constexpr const char* kShapes[] = {"chunks",
+                                   "stacked chunks",
+                                   "tiny chunks",
+                                   "narrow rows",
+                                   "spread rows",
+                                   "full rows",
+                                   "long rows",
+                                   "square long rows",
+                                   "add squares",
+                                   "live chunks",
+                                   "live rows",
+                                   "heads",
+                                   "pairs",
+                                   "tiles",
+                                   "measure spans",
+                                   "spans",
+                                   "walks",
+                                   "measure columns",
+                                   "merge columns",
+                                   "columns",
+                                   "measure thin columns",
+                                   "thin columns",
+                                   "transpose"};
 constexpr const char* kAddressings[] = {"dense", "strided", "unaligned", "any"};
 constexpr const char* kSinks[] = {"store",        "default groups",    "searched groups",
                                   "small groups", "segments",          "default segments",

@@ -97,6 +97,15 @@ struct SpanGrid {
   PaddingBlocks padding;
 };
 
+// A group of `size` columns takes a power of two of threads, a warp at most.
+struct WalkGrid {
+  static constexpr int kThreads = 128;
+
+  int64_t cols, size, groups, per_row;
+  Divider64 by_per_row;
+  int lanes_log2;
+};
+
 // Ranges in scratch, as [band][slab][entry], where an entry covers `by_entry_cols` columns.
 struct Summary {
   int64_t offset = 0;
@@ -153,6 +162,6 @@ struct TransposeGrid {
 };
 
 using AnyGrid = std::variant<ChunkGrid, LiveGrid, RowGrid, LongRowGrid, HeadGrid, TileGrid, SpanGrid,
-                             ColumnGrid, MergeGrid, ThinColumnGrid, TransposeGrid>;
+                             WalkGrid, ColumnGrid, MergeGrid, ThinColumnGrid, TransposeGrid>;
 
 }  // namespace quantops::cuda

@@ -26,6 +26,7 @@ enum class Shape : uint8_t {
   kTiles,
   kMeasureSpans,
   kSpans,
+  kWalks,
   kMeasureColumns,
   kMergeColumns,
   kColumns,
@@ -188,7 +189,7 @@ struct Kernel {
 
   constexpr bool skips_rows() const {
     using enum Shape;
-    if (takes_live_rows() || shape == kMeasureSpans || shape == kSpans) return true;
+    if (takes_live_rows() || shape == kMeasureSpans || shape == kSpans || shape == kWalks) return true;
     if (shape != kChunks && shape != kTinyChunks && shape != kSpreadRows && shape != kFullRows) return false;
     if (has_groups() && !format().has_codes) return true;
     return traits().masking == Masking::kForAnyRows
@@ -201,6 +202,7 @@ struct Kernel {
     switch (shape) {
       case Shape::kTinyChunks:
         return 4;
+      case Shape::kWalks:
       case Shape::kMeasureColumns:
       case Shape::kColumns:
         return 8;

@@ -58,6 +58,7 @@ bool plan_heads(Planner& planner, const transforms::Rope& rope);
 bool plan_transposition(Planner& planner, const producers::Transpose& transposed);
 bool plan_tiles(Planner& planner, const sinks::Quantize& sink);
 bool plan_spans(Planner& planner, const sinks::Quantize& sink);
+bool plan_walks(Planner& planner, const sinks::Quantize& sink);
 bool plan_thin_columns(Planner& planner, const sinks::Quantize& sink);
 bool plan_columns(Planner& planner, const sinks::Quantize& sink);
 

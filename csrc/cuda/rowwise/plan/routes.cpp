@@ -26,7 +26,7 @@ bool route(Planner& planner, const sinks::QuantizeStatic& sink) {
 bool has_default_options(const sinks::Quantize& sink) {
   const FormatSpec& format = spec_of(sink.format);
   const ScaleOptions& options = sink.options;
-  return format.has_byte_scales() ||
+  return format.has_byte_scales() || format.has_value_typed_scales ||
          (options.qmax == format.qmax && !options.is_power_of_two && !options.clamps &&
           options.dtype == DType::kF32 && is_moderate(options.eps));
 }
@@ -63,7 +63,12 @@ bool route_groups_after_statistics(Planner& planner, const sinks::Quantize& sink
          plan_rows(planner, {SinkKind::kSmallGroups, sink.format}, cols, size);
 }
 
+bool route_int4(Planner& planner, const sinks::Quantize& sink) {
+  return (sink.options.search == Search::kNone && route_groups(planner, sink)) || plan_walks(planner, sink);
+}
+
 bool route(Planner& planner, const sinks::Quantize& sink) {
+  if (sink.format == Format::kInt4) return route_int4(planner, sink);
   if (sink.options.search != Search::kNone) {
     const SinkId id = {SinkKind::kSearchedGroups, sink.format};
     return planner.traits().has_row_statistics

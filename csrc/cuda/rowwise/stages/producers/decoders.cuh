@@ -96,4 +96,59 @@ struct Decode : Reader<Element, Rows> {
   }
 };
 
+// The same for INT4, which has zero points and 16-bit scales, but no tiles, packed scales or global scale.
+template <class T, class Rows, int Step>
+struct DecodeInt4 : Reader<UInt4, Rows> {
+  using Value = T;
+  static constexpr bool kIsRagged = Step == 1;
+  std::conditional_t<kIsRagged, Divider64, Divider32> by_group_steps;
+  ScaleView scales, zero_points;
+
+  explicit DecodeInt4(const Job& job) : DecodeInt4(std::get<producers::Decode>(job.producer), job.cols) {}
+  DecodeInt4(const producers::Decode& given, int64_t cols)
+      : Reader<UInt4, Rows>{Rows(given.codes)},
+        by_group_steps(ceil_div(given.tiling.group_size(cols), Step)),
+        scales(given.scales),
+        zero_points(given.zero_points) {}
+
+  template <bool IsAligned>
+  __device__ __forceinline__ const char* locate(Place<IsAligned>& place) const {
+    const char* codes = Reader<UInt4, Rows>::locate(place);
+    place.side = kIsRagged ? codes : scales.strided_at(place.row, group_of(place.col));
+    return all_of(codes, place.side, zero_points.rows.data);
+  }
+
+  template <int N>
+  __device__ __forceinline__ Chunk<T, N> compute(const Chunk<UInt4, N>& fetched, auto place) const {
+    if constexpr (kIsRagged) {
+      Floats<N> values = fetched.widen();
+      // Groups have even sizes.
+#pragma unroll
+      for (int i = 0; i < N; i += 2) {
+        const int64_t group = at_most(group_of(place.col + i), scales.groups - 1);
+        const float scale = scales.load_float(scales.strided_at(place.row, group));
+        const float offset =
+            zero_points.is_present() ? zero_point_offset(*zero_points.strided_at(place.row, group)) : 0.0f;
+        for (int j = i; j < i + 2; ++j) values.at[j] = scale_code<T>(values.at[j] - offset, scale);
+      }
+      return Chunk<T, N>::narrow(values);
+    } else {
+      // Nothing is widened before all three loads are in flight.
+      uint32_t zero_point = UInt4::kZeroPoint;
+      if (zero_points.is_present())
+        zero_point = global_at<uint8_t>(zero_points.strided_at(place.row, group_of(place.col)));
+      __builtin_assume(__isGlobal(place.side));
+      const float scale = scales.load_float(place.side), offset = zero_point_offset(zero_point);
+      Floats<N> values = fetched.widen();
+      for (float& value : values.at) value -= offset;
+      return scale_codes<T>(values, [&](int) { return scale; }, fabsf(scale) * UInt4::kWidestDifference);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ int64_t group_of(int64_t col) const {
+    return by_group_steps.divide(static_cast<uint64_t>(col) / Step);
+  }
+};
+
 }  // namespace quantops::cuda

@@ -106,11 +106,14 @@ using WriterFor =
 template <class Format, class Rows>
 using AnyGroups = Quantize<Format, Rows, MeasuredScale<Format>, WriterFor<Format, AnyScales>, 0>;
 
-// Powers of two need no division, so the MX formats' rules can stay a run-time option.
+// Powers of two need no division, so the MX formats' rules can stay a run-time option. INT4 has no `eps`
+// to keep its scales moderate.
 template <class Format, class Rows, int GroupSize = Format::kGroupSize>
 using DefaultGroups = Quantize<
     Format, Rows,
-    std::conditional_t<Format::Rule::kIsAlwaysPowerOfTwo, MeasuredScale<Format>, DefaultScale<Format>>,
-    WriterFor<Format, Float32Scales>, GroupSize>;
+    std::conditional_t<Format::Rule::kIsAlwaysPowerOfTwo || Format::kId == Int4Format::kId,
+                       MeasuredScale<Format>, DefaultScale<Format>>,
+    WriterFor<Format, std::conditional_t<Format::Rule::kHasValueTypedScale, AnyScales, Float32Scales>>,
+    GroupSize>;
 
 }  // namespace quantops::cuda
