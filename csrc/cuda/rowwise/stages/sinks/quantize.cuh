@@ -111,7 +111,7 @@ using AnyGroups = Quantize<Format, Rows, MeasuredScale<Format>, WriterFor<Format
 template <class Format, class Rows, int GroupSize = Format::kGroupSize>
 using DefaultGroups = Quantize<
     Format, Rows,
-    std::conditional_t<Format::Rule::kIsAlwaysPowerOfTwo || Format::kId == Int4Format::kId,
+    std::conditional_t<Format::Rule::kIsAlwaysPowerOfTwo || Format::Rule::kHasValueTypedScale,
                        MeasuredScale<Format>, DefaultScale<Format>>,
     WriterFor<Format, std::conditional_t<Format::Rule::kHasValueTypedScale, AnyScales, Float32Scales>>,
     GroupSize>;
