@@ -21,7 +21,7 @@ def parse_options() -> argparse.Namespace:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     add("--prompt", default="A prism splits white light into colours because")
     add("--tokens", type=int, default=48, help="how many to generate")
-    add("--format", choices=("nvfp4", "mxfp4", "mxfp8", "fp8", "int8"), default="nvfp4")
+    add("--format", choices=("nvfp4", "mxfp4", "int4", "mxfp8", "fp8", "int8"), default="nvfp4")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
     if options.tokens < 1 or not options.prompt:
@@ -54,7 +54,7 @@ def main() -> None:
         sys.exit(f"cannot load {options.model}: {error}")
     report("bfloat16", model.to(options.device), tokenizer, options)
 
-    rule = "search" if options.format.endswith("fp4") else None
+    rule = "search" if options.format.endswith("4") else None
     names = quantops.nn.quantize_linears(model, options.format, scale_rule=rule, skip=["lm_head"])
     report(f"{options.format} in {len(names)} layers", model, tokenizer, options)
 

@@ -48,6 +48,12 @@ def groups(
     return rotated(stored.dequantize()), stored.q.nbytes + stored.scale.nbytes
 
 
+def int4(group_size: int, rule: str, x: Tensor) -> tuple[Tensor, int]:
+    """From bfloat16, because the scales take the dtype of the weights."""
+    stored = quantops.Quantized.from_float(x.bfloat16(), "int4", group_size, scale_rule=rule)
+    return stored.dequantize(x.dtype), stored.q.nbytes + stored.scale.nbytes
+
+
 def tiles(x: Tensor) -> tuple[Tensor, int]:
     q, scale = quantops.quantize_tiles(x)
     return quantops.dequantize_tiles(q, scale, out_dtype=x.dtype), q.nbytes + scale.nbytes
@@ -81,6 +87,11 @@ RECIPES = {
 RECIPES |= {
     f"{name}-weights": Recipe(RECIPES[name].weights, unquantized)
     for name in ("nvfp4", "nvfp4-search", "mxfp4", "mxfp4-search")
+}
+RECIPES |= {
+    f"int4-{size}{'-search' * (rule == 'search')}-weights": Recipe(partial(int4, size, rule), unquantized)
+    for size in (128, 32)
+    for rule in ("exact", "search")
 }
 
 

@@ -19,7 +19,7 @@ from quantops.ops.formats import (
 from quantops.ops.names import Format, Layout, ScaleRule
 
 _FORMATS = _info.formats()
-_TENSORS = ("q", "scale", "global_scale")
+_TENSORS = ("q", "scale", "global_scale", "zero_point")
 
 
 def _global_scale_of(x: Tensor) -> Tensor:
@@ -52,6 +52,7 @@ class Quantized:
     layout: Layout = "row"
     global_scale: Tensor | None = None
     dtype: torch.dtype = torch.bfloat16
+    zero_point: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -135,7 +136,14 @@ class Quantized:
             return dequantize_tiles(self.q, self.scale, self.tile_rows, tile_cols, dtype)
         # The operator, because a stored global scale of None means 1.
         return torch.ops.quantops.dequantize_groups(
-            self.q, self.scale, self.format, self.group_size, self.layout, self.global_scale, dtype
+            self.q,
+            self.scale,
+            self.format,
+            self.group_size,
+            self.layout,
+            self.global_scale,
+            dtype,
+            zero_point=self.zero_point,
         )
 
     def to(self, device: torch.device | str) -> "Quantized":
@@ -147,9 +155,10 @@ class Quantized:
 
     def to_layout(self, layout: Layout) -> "Quantized":
         """The same values, with the scale in another layout."""
-        if self.tile_rows != 1:
+        if self.tile_rows != 1 or self.format == "int4":
             if layout != "row":
-                raise RuntimeError(f"quantops.Quantized: expected layout 'row' for tiles, got '{layout}'")
+                kind = "tiles" if self.tile_rows != 1 else "format 'int4'"
+                raise RuntimeError(f"quantops.Quantized: expected layout 'row' for {kind}, got '{layout}'")
             return self
         scale = convert_layout(self.q, self.scale, self.format, self.layout, layout, self.group_size)
         return replace(self, scale=scale, layout=layout)
@@ -157,8 +166,11 @@ class Quantized:
 
 def _flatten_with_keys(value: Quantized) -> tuple[list[tuple[Any, Tensor]], list[Any]]:
     """The context holds only what JSON can, for torch.export to save."""
-    names = _TENSORS[: 2 if value.global_scale is None else 3]
+    names = [*_TENSORS[:2], *(name for name in _TENSORS[2:] if getattr(value, name) is not None)]
     context = [value.format, value.group_size, value.tile_rows, value.layout, str(value.dtype)]
+    # Only then, because a saved program compares contexts.
+    if value.zero_point is not None:
+        context.append("zero_point")
     return [(pytree.GetAttrKey(name), getattr(value, name)) for name in names], context
 
 
@@ -169,10 +181,11 @@ def _flatten(value: Quantized) -> tuple[list[Tensor], list[Any]]:
 
 def _unflatten(tensors: Any, context: list[Any]) -> Quantized:
     q, scale, *others = tensors
+    format, group_size, tile_rows, layout, dtype, *has_zero_point = context
+    zero_point = others.pop() if has_zero_point else None
     global_scale = others[0] if others else None
-    format, group_size, tile_rows, layout, dtype = context
     dtype = getattr(torch, dtype.removeprefix("torch."))
-    return Quantized(q, scale, format, group_size, tile_rows, layout, global_scale, dtype)
+    return Quantized(q, scale, format, group_size, tile_rows, layout, global_scale, dtype, zero_point)
 
 
 pytree.register_pytree_node(

@@ -10,7 +10,7 @@ import torch
 
 import quantops
 from quantops._registry import overloads
-from tests.oracle.groups import FORMATS
+from tests.oracle.groups import ALL_FORMATS
 from tests.support.formats import ACTIVATIONS, GATED_ACTIVATIONS, LAYOUTS
 
 ROOT = Path(__file__).parents[1]
@@ -113,5 +113,5 @@ def test_docstring_has_an_example_that_runs(name):
 
 def test_editors_are_offered_every_name():
     offered = set(re.findall(r'"(\w+)"', (ROOT / "quantops" / "ops" / "names.py").read_text()))
-    rules = (rule for format in FORMATS.values() for rule in format.rules)
-    assert offered == {*FORMATS, *rules, *LAYOUTS, *ACTIVATIONS, *GATED_ACTIVATIONS}
+    rules = (rule for format in ALL_FORMATS.values() for rule in format.rules)
+    assert offered == {*ALL_FORMATS, *rules, *LAYOUTS, *ACTIVATIONS, *GATED_ACTIVATIONS}

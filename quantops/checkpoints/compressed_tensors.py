@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
+from quantops.checkpoints import pack_quantized
 from quantops.checkpoints.elements import FP8, PER_ROW, PER_TENSOR, Tile, eight_bit, mxfp4, nvfp4
 from quantops.checkpoints.stored import Config, Reading, StoredWeight, Unreadable, ambiguous, unsupported
 
@@ -14,6 +15,7 @@ _FORMATS = (
     "float-quantized",
     "int-quantized",
     "naive-quantized",
+    "pack-quantized",
     "mxfp8-quantized",
     "mxfp4-pack-quantized",
     "nvfp4-pack-quantized",
@@ -88,8 +90,13 @@ def _read_group(stored: StoredWeight, group: Config, format: str) -> Reading:
     kind, bits, tile = weights.get("type", "int"), weights.get("num_bits", 8), _tile(weights)
     if format not in _FORMATS:
         raise unsupported(f"the format '{format}' ({kind.upper()}{bits})")
-    if not weights.get("symmetric", True) and ".weight_zero_point" not in stored:
+    is_asymmetric = not weights.get("symmetric", True)
+    if is_asymmetric and ".weight_zero_point" not in stored:
         raise Unreadable("is asymmetric, says the config, but has no .weight_zero_point")
+    if format == "pack-quantized" or (kind == "int" and ".weight_packed" in stored):
+        if (kind, bits) != ("int", 4):
+            raise unsupported(f"the format 'pack-quantized' with {kind.upper()}{bits}")
+        return pack_quantized.read(stored, tile, is_asymmetric)
     if (kind, bits) == ("float", 4) and tile in ((1, 16), (1, 32)):
         return read_fp4(stored, is_nvfp4=tile == (1, 16))
     # Integers of fewer bits take a byte each unless they are packed.

@@ -26,12 +26,12 @@ def has_any(mask: Tensor) -> bool:
     return not mask.is_meta and bool(mask.any())
 
 
-def _expect_dtype(what: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+def expect_dtype(what: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
     if tensor.dtype not in dtypes:
         raise Unreadable(f"needs {what} of {' or '.join(map(str, dtypes))}, but has {tensor.dtype}")
 
 
-def _expect_shape(scale: Tensor, shape: tuple[int, ...], reason: str) -> None:
+def expect_shape(scale: Tensor, shape: tuple[int, ...], reason: str) -> None:
     if scale.shape != shape:
         raise Unreadable(f"needs scales of {list(shape)} for {reason}, but has {list(scale.shape)}")
 
@@ -66,8 +66,8 @@ def _without_nan_codes(q: Tensor, scale: Tensor, tile: Tile) -> Tensor:
 
 
 def eight_bit(q: Tensor, scale: Tensor, tile: Tile, dtypes: tuple[torch.dtype, ...] = FP8) -> Reading:
-    _expect_dtype("codes", q, dtypes)
-    _expect_dtype("scales", scale, (*FLOATS, *E8M0))
+    expect_dtype("codes", q, dtypes)
+    expect_dtype("scales", scale, (*FLOATS, *E8M0))
     *experts, rows, cols = q.shape
     if tile == PER_TENSOR and (spread := spread_per_tensor(scale, q)) is not None:
         scale, tile = spread.expand(*experts, rows, 1).contiguous(), PER_ROW
@@ -76,7 +76,7 @@ def eight_bit(q: Tensor, scale: Tensor, tile: Tile, dtypes: tuple[torch.dtype, .
     )
     scale = as_grid(scale, q)
     grid = (*experts, tile_count(rows, tile_rows), tile_count(cols, tile_cols))
-    _expect_shape(scale, grid, f"tiles of {tile_rows} x {tile_cols}")
+    expect_shape(scale, grid, f"tiles of {tile_rows} x {tile_cols}")
     if scale.dtype in FLOATS:
         # Kernels would widen a 16-bit scale on every call.
         scale = scale.float()
@@ -92,9 +92,9 @@ def eight_bit(q: Tensor, scale: Tensor, tile: Tile, dtypes: tuple[torch.dtype, .
 
 
 def _fp4(q: Tensor, scale: Tensor, format: str, stored_group: int, group: int) -> Reading:
-    _expect_dtype("FP4 codes", q, FP4)
+    expect_dtype("FP4 codes", q, FP4)
     cols = 2 * q.shape[-1]
-    _expect_shape(scale, (*q.shape[:-1], tile_count(cols, stored_group)), f"FP4 in groups of {stored_group}")
+    expect_shape(scale, (*q.shape[:-1], tile_count(cols, stored_group)), f"FP4 in groups of {stored_group}")
     if stored_group % group:
         raise unsupported(f"{format} in groups of {stored_group}")
     if stored_group != group:
@@ -104,7 +104,7 @@ def _fp4(q: Tensor, scale: Tensor, format: str, stored_group: int, group: int) -
 
 
 def mxfp4(q: Tensor, scale: Tensor, group_size: int = 32) -> Reading:
-    _expect_dtype("MXFP4 scales", scale, E8M0)
+    expect_dtype("MXFP4 scales", scale, E8M0)
     return _fp4(q, scale, "mxfp4", group_size, 32)
 
 
@@ -112,8 +112,8 @@ def nvfp4(
     q: Tensor, scale: Tensor, global_scale: Tensor, *, multiplies: bool, group_size: int = 16
 ) -> Reading:
     """The stored `global_scale` either multiplies the values or, like ours, divides them."""
-    _expect_dtype("NVFP4 scales", scale, (torch.float8_e4m3fn, torch.uint8))
-    _expect_dtype("a global scale", global_scale, FLOATS)
+    expect_dtype("NVFP4 scales", scale, (torch.float8_e4m3fn, torch.uint8))
+    expect_dtype("a global scale", global_scale, FLOATS)
     reading = _fp4(q, scale, "nvfp4", group_size, 16)
     spread = spread_per_tensor(global_scale.float(), q)
     if spread is None:

@@ -85,8 +85,6 @@ def _reader(stored: StoredWeight, config: Config | None) -> Reader:
 
 
 def _refuse_unsupported_keys(stored: StoredWeight) -> None:
-    if ".weight_packed" in stored and stored[".weight_packed"].dtype == torch.int32:
-        raise unsupported("compressed-tensors' pack-quantized format (INT4 and other packed integers)")
     for key, feature in _UNSUPPORTED_KEYS.items():
         if key in stored:
             raise unsupported(feature)
@@ -96,11 +94,11 @@ def _refuse_unsupported_keys(stored: StoredWeight) -> None:
 def _check_unread_keys(stored: StoredWeight, reading: Reading) -> None:
     for key in stored.keys:
         if key == ".weight_zero_point":
-            if has_any(stored[key].float() != 0):
+            if "zero_point" not in reading and has_any(stored[key].float() != 0):
                 raise unsupported("zero points other than 0")
         elif key == ".weight_shape":
             rows, width = reading["q"].shape[-2:]
-            shape = [rows, 2 * width if reading["format"].endswith("fp4") else width]
+            shape = [rows, 2 * width if reading["format"].endswith(("fp4", "int4")) else width]
             if has_any(stored[key][..., -2:] != stored[key].new_tensor(shape)):
                 raise Unreadable(f"has codes for {shape}, but a weight_shape of {stored[key].tolist()}")
         elif key not in stored.loaded and not _HARMLESS_KEY.fullmatch(key):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from quantops.checkpoints import compressed_tensors, deepseek, gpt_oss, modelopt
+from quantops.checkpoints import compressed_tensors, deepseek, gpt_oss, modelopt, pack_quantized
 from quantops.checkpoints.elements import E8M0, FP4, FP8, eight_bit, has_any, mxfp4, tile_count
 from quantops.checkpoints.stored import Config, Reading, StoredWeight, ambiguous
 from quantops.checkpoints.swizzle import may_be_swizzled
@@ -46,6 +46,8 @@ def read(stored: StoredWeight, config: Config) -> Reading:
     match stored.first_key(".weight_packed", ".weight", "_blocks"):
         case "_blocks":
             return gpt_oss.read(stored, config)
+        case ".weight_packed" if stored[".weight_packed"].dtype == torch.int32:
+            return pack_quantized.read_without_config(stored)
         case ".weight_packed":
             return compressed_tensors.read_fp4(stored, is_nvfp4=".weight_global_scale" in stored)
     q, scale_key = stored.codes(), stored.first_key(*_SCALE_KEYS)

@@ -125,7 +125,7 @@ class Call:
             return _Axis(0) if x.ndim == 3 and dim == 0 else None
         if name in PER_ROW and (tensor.ndim < 2 or dim == x.ndim - 1):
             return None
-        if name == self._sharding.scale and (size := self._sharding.group_size):
+        if name in (self._sharding.scale, "zero_point") and (size := self._sharding.group_size):
             if name not in self.results and not self._sharding.is_swizzled and 1 < tensor.ndim < x.ndim:
                 # Checkpoints leave out the last dimension of a scale that has one group in a row.
                 if dim == x.ndim - 1:

@@ -27,7 +27,7 @@ class Sharding:
     # The values in each element of a result named `q`.
     values_per_code: int = 1
     # The tensor with a scale for each tile of `tile_rows` by `group_size`, where -1 is the whole row.
-    # Without a group size, scales broadcast as any other tensor does.
+    # A `zero_point` is divided alike. Without a group size, scales broadcast as any other tensor does.
     scale: str = "scale"
     group_size: int | None = None
     tile_rows: int = 1
@@ -116,7 +116,7 @@ SHARDINGS: dict[str, Callable[[Arguments], Sharding]] = {
     "hadamard_transform": lambda given: Sharding(block=given["size"]),
     "layer_norm": lambda _: _WHOLE_ROWS,
     "layer_norm_quantize": lambda given: _formatted(_WHOLE_ROWS, given),
-    "linear": lambda _: replace(_WHOLE_ROWS, whole=("q", "scale", "global_scale", "bias")),
+    "linear": lambda _: replace(_WHOLE_ROWS, whole=("q", "scale", "global_scale", "bias", "zero_point")),
     "per_token_group_quant_8bit": lambda given: Sharding(scale="output_s", group_size=given["group_size"]),
     "qk_norm_rope": _rotary,
     "quantize": lambda _: _ELEMENTWISE,

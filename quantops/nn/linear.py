@@ -9,15 +9,15 @@ from torch.nn import Parameter
 
 from quantops._quantized import Quantized
 from quantops.nn.saving import refuse_if_saving_pretrained
-from quantops.nn.stored import StoredParameter
+from quantops.nn.stored import STORED, StoredParameter
 from quantops.nn.weight import QuantizedWeight, autocast, refuse_write
-
-_STORED = ("q", "scale", "global_scale")
 
 
 def _check_not_cast(q: Tensor, scale: Tensor, q_dtype: torch.dtype, scale_dtype: torch.dtype) -> None:
     """accelerate's loaders cast parameters without telling their module."""
-    if q.dtype != q_dtype or scale.dtype != scale_dtype:
+    # peft widens every 16-bit parameter before training, which keeps the values.
+    is_widened = scale.dtype == torch.float32 and scale_dtype in (torch.bfloat16, torch.float16)
+    if q.dtype != q_dtype or (scale.dtype != scale_dtype and not is_widened):
         raise RuntimeError(
             f"quantops.nn.Linear: q and scale were cast from {q_dtype} and {scale_dtype} to {q.dtype} and "
             f"{scale.dtype}, which changes the weight. Load the state without a dtype, and then call "
@@ -33,8 +33,9 @@ torch.fx.wrap("autocast")
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear` for a `Quantized` weight of `[out_features, in_features]`.
 
-    It copies the weight's tensors into the frozen parameters `q`, `scale` and, for NVFP4, `global_scale`.
-    A change of dtype leaves their bytes alone. `weight` reads as the decoded values, and cannot be written.
+    It copies the weight's tensors into the frozen parameters `q`, `scale` and, if it has them, `global_scale`
+    and `zero_point`. A change of dtype leaves their bytes alone. `weight` reads as the decoded values, and
+    cannot be written.
     """
 
     __module__ = "quantops.nn"  # as pickles name it
@@ -43,6 +44,7 @@ class Linear(torch.nn.Linear):
     q: Tensor
     scale: Tensor
     global_scale: Tensor | None
+    zero_point: Tensor | None
 
     def __init__(self, weight: Quantized, bias: Tensor | None = None) -> None:
         torch.nn.Module.__init__(self)
@@ -64,11 +66,13 @@ class Linear(torch.nn.Linear):
             bias = Parameter(bias.detach().clone(), bias.requires_grad)
         # The bias comes first, for code that takes a module's dtype from its first parameter.
         self.register_parameter("bias", bias)
-        self._store(weight.q, weight.scale, weight.global_scale)
+        self._store(weight.q, weight.scale, weight.global_scale, weight.zero_point)
 
-    def _store(self, q: Tensor, scale: Tensor, global_scale: Tensor | None) -> None:
+    def _store(
+        self, q: Tensor, scale: Tensor, global_scale: Tensor | None, zero_point: Tensor | None
+    ) -> None:
         # Loading writes in place, so without copies it would change whatever else holds these tensors.
-        for name, tensor in zip(_STORED, (q, scale, global_scale), strict=True):
+        for name, tensor in zip(STORED, (q, scale, global_scale, zero_point), strict=True):
             self.register_parameter(
                 name, None if tensor is None else Parameter(tensor.detach().clone(), False)
             )
@@ -77,7 +81,7 @@ class Linear(torch.nn.Linear):
 
     def _mark_stored(self) -> None:
         """torch makes ordinary parameters when it unpickles, assigns, or moves to or from "meta"."""
-        for name in _STORED:
+        for name in STORED:
             if type(parameter := self._parameters[name]) is Parameter:
                 self._parameters[name] = StoredParameter(parameter)
 
@@ -85,26 +89,43 @@ class Linear(torch.nn.Linear):
         """Module's own attribute lookup would add about a quarter to the host time of a call."""
         held = self._parameters
         if "q" in held and "bias" in held:
-            return held["q"], held["scale"], held["global_scale"], held["bias"]
-        return self.q, self.scale, self.global_scale, self.bias  # DataParallel and pruning take some out
+            return held["q"], held["scale"], held["global_scale"], held["zero_point"], held["bias"]
+        # DataParallel and pruning take some out.
+        return self.q, self.scale, self.global_scale, self.zero_point, self.bias
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
-            q, scale, global_scale, bias = self.q, self.scale, self.global_scale, self.bias
+            q, scale, bias = self.q, self.scale, self.bias
+            global_scale, zero_point = self.global_scale, self.zero_point
         else:
-            q, scale, global_scale, bias = self._tensors()
+            q, scale, global_scale, zero_point, bias = self._tensors()
         _check_not_cast(q, scale, self.q_dtype, self.scale_dtype)
         x, cast_bias = autocast(input, bias)
         return torch.ops.quantops.linear(
-            x, q, scale, self.format, self.group_size, global_scale, cast_bias, self.tile_rows
+            x,
+            q,
+            scale,
+            self.format,
+            self.group_size,
+            global_scale,
+            cast_bias,
+            self.tile_rows,
+            zero_point=zero_point,
         )
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        q, scale, global_scale, _ = self._tensors()
+        q, scale, global_scale, zero_point, _ = self._tensors()
         _check_not_cast(q, scale, self.q_dtype, self.scale_dtype)
         return QuantizedWeight(
-            q, scale, global_scale, self.format, self.group_size, self.tile_rows, self.weight_dtype
+            q,
+            scale,
+            global_scale,
+            zero_point,
+            self.format,
+            self.group_size,
+            self.tile_rows,
+            self.weight_dtype,
         )
 
     def extra_repr(self) -> str:
@@ -123,7 +144,7 @@ class Linear(torch.nn.Linear):
         super().register_parameter(name, param)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        stored = [self._parameters[name] for name in _STORED]
+        stored = [self._parameters[name] for name in STORED]
 
         def keeping_bytes(tensor: Tensor) -> Tensor:
             moved = fn(tensor)
@@ -141,7 +162,8 @@ class Linear(torch.nn.Linear):
         super().__setstate__(state)
         if "q" in self._buffers:  # pickled by version 0.2
             self.register_parameter("bias", self.__dict__.pop("bias", self._parameters.get("bias")))
-            self._store(*(self._buffers.pop(name) for name in _STORED))  # type: ignore[arg-type]
+            self._store(*(self._buffers.pop(name, None) for name in STORED))  # type: ignore[arg-type]
+        self._parameters.setdefault("zero_point", None)
         self._mark_stored()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
@@ -150,15 +172,35 @@ class Linear(torch.nn.Linear):
                 f"quantops.nn.Linear: the state has a float {prefix}weight, but that layer is quantized. "
                 f"Load the state before quantize_linears, or name '{prefix[:-1]}' in its skip."
             )
+        if prefix + "zero_point" in state_dict and self.zero_point is None:
+            raise RuntimeError(
+                f"quantops.nn.Linear: the state has a {prefix}zero_point, but that layer has none. "
+                "Make the layer from a Quantized that has one."
+            )
+        scale_dtype = self._scale_dtype_for(state_dict.get(prefix + "scale"))
         # Loading would convert another format's codes and scales as numbers.
-        for name, expected in zip(_STORED, (self.q_dtype, self.scale_dtype, torch.float32), strict=True):
+        for name, expected in zip(
+            STORED, (self.q_dtype, scale_dtype, torch.float32, torch.uint8), strict=True
+        ):
             if prefix + name in state_dict and (dtype := state_dict[prefix + name].dtype) != expected:
                 raise RuntimeError(
                     f"quantops.nn.Linear: expected {prefix}{name} to be {expected} "
                     f"for format '{self.format}', got {dtype}"
                 )
+        if scale_dtype != self.scale_dtype:
+            self._parameters["scale"], self.scale_dtype = (
+                StoredParameter(self.scale.to(scale_dtype)),
+                scale_dtype,
+            )
         super()._load_from_state_dict(state_dict, prefix, *others)
         self._mark_stored()
+
+    def _scale_dtype_for(self, loaded: Tensor | None) -> torch.dtype:
+        """INT4's scales have the dtype of the model that was quantized, which need not be this one's."""
+        if self.format != "int4" or loaded is None or loaded.shape != self.scale.shape:
+            return self.scale_dtype
+        is_float = loaded.dtype in (torch.float32, torch.bfloat16, torch.float16)
+        return loaded.dtype if is_float else self.scale_dtype
 
     def _save_to_state_dict(self, *args: Any) -> None:
         refuse_if_saving_pretrained()

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
+STORED = ("q", "scale", "global_scale", "zero_point")
+
 
 class StoredParameter(torch.nn.Parameter):
     """Bytes that are moved like any parameter, but are neither trained nor cast.

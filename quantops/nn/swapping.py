@@ -1,6 +1,7 @@
 """Putting quantized layers in the place of a model's float ones."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -83,7 +84,9 @@ def quantize_linears(
     """
 
     def quantized(weight: Tensor) -> Quantized:
-        return Quantized.from_float(weight, format, group_size, "row", scale_rule, None, tile_rows)
+        stored = Quantized.from_float(weight, format, group_size, "row", scale_rule, None, tile_rows)
+        # accelerate converts what it loads to the skeleton's dtypes, and only float32 holds any INT4 scale.
+        return replace(stored, scale=stored.scale.float()) if weight.is_meta and format == "int4" else stored
 
     selection = Selection(model, [skip] if isinstance(skip, str) else list(skip))
     names = selection.names

@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 from typing_extensions import Self
 
 from quantops._quantized import Quantized
+from quantops.nn.stored import STORED
 from quantops.ops.names import Format
 
 
@@ -167,6 +168,7 @@ class QuantizedWeight(ReadOnlyTensor):
     q: Tensor
     scale: Tensor
     global_scale: Tensor | None
+    zero_point: Tensor | None
     format: Format
     group_size: int
     tile_rows: int
@@ -176,6 +178,7 @@ class QuantizedWeight(ReadOnlyTensor):
         q: Tensor,
         scale: Tensor,
         global_scale: Tensor | None,
+        zero_point: Tensor | None,
         format: Format,
         group_size: int,
         tile_rows: int,
@@ -183,7 +186,7 @@ class QuantizedWeight(ReadOnlyTensor):
     ) -> Self:
         shape = Quantized(q, scale, format, group_size).shape
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=q.device)
-        vars(self).update(q=q, scale=scale, global_scale=global_scale)
+        vars(self).update(q=q, scale=scale, global_scale=global_scale, zero_point=zero_point)
         vars(self).update(format=format, group_size=group_size, tile_rows=tile_rows)
         return self
 
@@ -198,21 +201,25 @@ class QuantizedWeight(ReadOnlyTensor):
     @property
     def quantized(self) -> Quantized:
         options = self.format, self.group_size, self.tile_rows
-        return Quantized(self.q, self.scale, *options, "row", self.global_scale, self.dtype)
+        return Quantized(self.q, self.scale, *options, "row", self.global_scale, self.dtype, self.zero_point)
 
     def _read(self) -> Tensor:
         return self.dequantize()
 
     def _alias(self) -> "QuantizedWeight":
-        return QuantizedWeight(self.q, self.scale, self.global_scale, *self.__tensor_flatten__()[1])
+        return QuantizedWeight(
+            self.q, self.scale, self.global_scale, self.zero_point, *self.__tensor_flatten__()[1]
+        )
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Format, int, int, torch.dtype]]:
-        names = ["q", "scale"] if self.global_scale is None else ["q", "scale", "global_scale"]
+        names = [name for name in STORED if getattr(self, name) is not None]
         return names, (self.format, self.group_size, self.tile_rows, self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], options: Any, *unused: Any) -> "QuantizedWeight":
-        return QuantizedWeight(tensors["q"], tensors["scale"], tensors.get("global_scale"), *options)
+        return QuantizedWeight(
+            tensors["q"], tensors["scale"], tensors.get("global_scale"), tensors.get("zero_point"), *options
+        )
 
 
 def _as_view_of(base: Tensor) -> torch.inference_mode:
@@ -261,4 +268,5 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         weight.global_scale,
         bias,
         weight.tile_rows,
+        zero_point=weight.zero_point,
     )

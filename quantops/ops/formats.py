@@ -22,17 +22,18 @@ def quantize_groups(
 
     Args:
         x: `[..., K]`, in bfloat16, float16 or float32.
-        format: "fp8", "int8", "mxfp8", "mxfp4" or "nvfp4".
-        group_size: for "fp8" and "int8", 128 unless given, and -1 for the whole row.
+        format: "fp8", "int8", "mxfp8", "mxfp4", "nvfp4" or, for weights, "int4".
+        group_size: for "fp8", "int8" and "int4", 128 unless given, and -1 for the whole row.
         layout: how the scales lie in memory, to suit the kernel that reads them.
-        scale_rule: how a scale follows from its group. "search" is the most accurate for FP4.
+        scale_rule: how a scale follows from its group. "search" is the most accurate for four bits.
         global_scale: the float32 factor that "nvfp4" requires, for the tensor, each expert or each row.
         static_scale: one scale for "fp8" or "int8", in place of measured ones.
         hadamard: first applies `hadamard_transform` of this size.
         row_counts: for `x` of `[experts, rows, K]`, how many of each expert's rows to read.
 
     Returns:
-        `q` of `[..., K]`, or `[..., K / 2]` for FP4, and in the "row" layout `scale` of `[..., groups]`.
+        `q` of `[..., K]`, or `[..., K / 2]` for four bits, and in the "row" layout `scale` of
+        `[..., groups]`.
 
     >>> x = torch.randn(4, 256)
     >>> q, scale = quantops.quantize_groups(x, "mxfp4")
@@ -96,11 +97,13 @@ def dequantize_groups(
     layout: Layout | None = None,
     global_scale: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
+    zero_point: Tensor | None = None,
 ) -> Tensor:
     """Decode the result of any group quantizer: each code times its group's scale.
 
     The arguments are those that the quantizer was given, and the result has the shape of its input.
     `layout` is "row" unless given. It must be given if the scale is flat and would fit "swizzled" too.
+    For "int4", `zero_point` is uint8 with the shape of `scale`, and takes the place of the usual 8.
 
     >>> q, scale = quantops.quantize_groups(torch.randn(4, 256), "mxfp4")
     >>> quantops.dequantize_groups(q, scale, "mxfp4").shape
@@ -108,7 +111,9 @@ def dequantize_groups(
     """
     check_dtype("dequantize_groups", "out_dtype", out_dtype)
     check_global_scale("dequantize_groups", format, global_scale)
-    return torch.ops.quantops.dequantize_groups(q, scale, format, group_size, layout, global_scale, out_dtype)
+    return torch.ops.quantops.dequantize_groups(
+        q, scale, format, group_size, layout, global_scale, out_dtype, zero_point=zero_point
+    )
 
 
 def convert_layout(

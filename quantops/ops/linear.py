@@ -16,6 +16,7 @@ def linear(
     global_scale: Tensor | None = None,
     bias: Tensor | None = None,
     tile_rows: int = 1,
+    zero_point: Tensor | None = None,
 ) -> Tensor:
     """Return `x @ W.T + bias`, for the `[N, K]` matrix `W` that `q` and its row-layout `scale` decode to.
 
@@ -24,10 +25,13 @@ def linear(
         format, group_size, global_scale: as `quantize_groups` was given them.
         bias: `[N]`, in the dtype of `x` or in float32.
         tile_rows: if above 1, the "fp8" scales are those of tiles of `tile_rows` by `group_size`.
+        zero_point: for "int4", as in `dequantize_groups`.
 
     >>> q, scale = quantops.quantize_groups(torch.randn(10, 256), "mxfp4")
     >>> quantops.linear(torch.randn(4, 256), q, scale, "mxfp4").shape
     torch.Size([4, 10])
     """
     check_global_scale("linear", format, global_scale)
-    return torch.ops.quantops.linear(x, q, scale, format, group_size, global_scale, bias, tile_rows)
+    return torch.ops.quantops.linear(
+        x, q, scale, format, group_size, global_scale, bias, tile_rows, zero_point=zero_point
+    )

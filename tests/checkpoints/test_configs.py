@@ -243,7 +243,11 @@ def test_a_transform_that_is_folded_into_the_weights_is_harmless():
         (BY_ROW | {"ignore": ["re:u"]}, "`ignore`"),
         (BY_ROW | {"format": "mxfp6-pack-quantized"}, "mxfp6"),
         (BY_ROW | {"config_groups": {"FP8": ["Linear"]}}, "preset"),
-        (compressed_tensors_config(type="int", num_bits=4) | {"format": "pack-quantized"}, "INT4"),
+        (
+            compressed_tensors_config(type="int", num_bits=4) | {"format": "pack-quantized"},
+            "no .weight_packed",
+        ),
+        (compressed_tensors_config(type="int") | {"format": "pack-quantized"}, "pack-quantized.*INT8"),
         (compressed_tensors_config(["down"], strategy="channel"), "no config group"),
         (compressed_tensors_config(strategy="channel", symmetric=False), "asymmetric"),
         (compressed_tensors_config(strategy="channel", type="int"), "needs codes of torch.int8"),

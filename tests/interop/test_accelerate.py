@@ -10,7 +10,7 @@ from tests.support.tiny_models import tiny_config, tiny_model, tokens
 
 pytestmark = pytest.mark.interop
 
-each_format = pytest.mark.parametrize("format", ["int8", "fp8", "mxfp8", "mxfp4", "nvfp4"])
+each_format = pytest.mark.parametrize("format", ["int8", "fp8", "mxfp8", "mxfp4", "nvfp4", "int4"])
 each_way = pytest.mark.parametrize("way", ["cpu_offload", "disk_offload", "dispatch_model"])
 
 
@@ -35,14 +35,14 @@ def offload(model, way, device, folder):
     return accelerate.dispatch_model(model, device_map(device), offload_dir=folder)
 
 
-def loaded(saved, format, device, folder, **options):
+def loaded(saved, format, device, folder, skeleton_dtype=torch.float32, **options):
     import accelerate
     from safetensors.torch import save_file
     from transformers import AutoModelForCausalLM
 
     save_file(saved.state_dict(), file := folder / "state.safetensors", {"format": "pt"})
     with accelerate.init_empty_weights():
-        model = AutoModelForCausalLM.from_config(tiny_config("llama")).eval()
+        model = AutoModelForCausalLM.from_config(tiny_config("llama"), dtype=skeleton_dtype).eval()
         quantops.nn.quantize_linears(model, format)
     return accelerate.load_checkpoint_and_dispatch(
         model, str(file), device_map(device), offload_folder=folder / "offloaded", **options
@@ -88,7 +88,14 @@ def test_a_skeleton_loads_and_dispatches(device, format, tmp_path):
     assert_same_bytes(logits(model, device), logits(saved.to(device), device))
 
 
-@pytest.mark.parametrize("format", ["int8", "fp8", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_a_skeleton_of_another_dtype_keeps_the_values_of_int4_scales(device, dtype, tmp_path):
+    saved = quantized_copy(tiny_model("llama").to(dtype), "int4")
+    model = loaded(saved, "int4", device, tmp_path, torch.bfloat16)
+    assert_same_bytes(model.lm_head.scale.float(), saved.lm_head.scale.float())
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8", "mxfp8", "nvfp4", "int4"])
 def test_loading_with_a_dtype_ends_in_an_error_that_names_the_cast(device, format, tmp_path):
     model = loaded(
         quantized_copy(tiny_model("llama"), format), format, device, tmp_path, dtype=torch.bfloat16

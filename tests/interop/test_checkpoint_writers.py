@@ -20,6 +20,8 @@ PRESETS = {
     "FP8_BLOCK": "float-quantized",
     "W8A8": "int-quantized",
     "W4AFP8": "naive-quantized",
+    "W4A16": "pack-quantized",
+    "W4A16_ASYM": "pack-quantized",
 }
 
 
@@ -40,8 +42,12 @@ def compress(preset, format, weight):
     given = (
         {"weight_global_scale": generate_gparam(weight.min(), weight.max())} if preset == "NVFP4A16" else {}
     )
-    scale, _ = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), scheme.weights, *given.values())
+    scale, zero_point = calculate_qparams(
+        tiles.amin((1, 3)), tiles.amax((1, 3)), scheme.weights, *given.values()
+    )
     given |= {"weight": weight, "weight_scale": scale.flatten() if preset == "FP8" else scale}
+    if not scheme.weights.symmetric:
+        given["weight_zero_point"] = zero_point
     stored = compressor.compress(given, scheme)
     config = QuantizationConfig(config_groups={"group_0": scheme}, format=format)
     return stored, compressor.decompress(stored, scheme)["weight"].bfloat16(), config
@@ -57,9 +63,10 @@ def test_what_compressed_tensors_wrote_is_read_with_any_form_of_config(device, p
         assert torch.equal(read(layer(device, **stored), each).dequantize().cpu(), expected)
 
 
-def test_packed_int4_is_refused_by_name():
-    stored, _, config = compress("W4A16", "pack-quantized", writers.noise(8, 128))
-    assert_refused("INT4", layer(**stored), config)
+def test_other_packed_integers_are_refused_by_name():
+    stored, _, config = compress("W8A16", "pack-quantized", writers.noise(8, 128))
+    assert_refused("INT8", layer(**stored), config)
+    assert_refused("other than INT4", layer(**stored))
 
 
 @pytest.mark.parametrize("location", ["input", "output"])

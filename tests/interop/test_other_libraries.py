@@ -4,10 +4,13 @@ The weights are those of HuggingFaceTB/SmolLM2-135M-Instruct (Apache-2.0), downl
 other libraries are imported inside the tests, so that `-m "not interop"` works without them.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import quantops
+from tests.support import data
 from tests.support.asserts import assert_same_bytes
 from tests.support.convert import as_bits
 
@@ -127,3 +130,31 @@ def test_other_libraries_decode_searched_scales_to_our_values(device, weights, f
             )
         assert torch.equal(of_torchao, ours.dequantize()), name
         assert torch.equal(compressor.decompress(stored, scheme)["weight"], ours.dequantize()), name
+
+
+@pytest.mark.parametrize("has_zero_points", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("group_size", "rule"), [(64, "exact"), (32, "search"), (-1, "search")])
+def test_compressed_tensors_decodes_our_int4_to_our_values(
+    device, weights, group_size, rule, dtype, has_zero_points
+):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+
+    strategy = {"strategy": "channel"} if group_size == -1 else {"group_size": group_size}
+    arguments = QuantizationArgs(num_bits=4, symmetric=not has_zero_points, **strategy)
+    scheme = QuantizationScheme(targets=["Linear"], weights=arguments)
+    for name, weight in list(weights.items())[:7]:
+        ours = quantops.Quantized.from_float(weight.to(device, dtype), "int4", group_size, scale_rule=rule)
+        stored = {
+            "weight_packed": ours.q.view(torch.int32).cpu(),
+            "weight_scale": ours.scale.cpu(),
+            "weight_shape": torch.tensor(weight.shape),
+        }
+        if has_zero_points:
+            nibbles = data.random_bytes(ours.scale.shape, torch.uint8, device) & 15
+            ours = replace(ours, zero_point=nibbles)
+            stored["weight_zero_point"] = pack_to_int32(nibbles.cpu().to(torch.int8) - 8, 4, packed_dim=0)
+        theirs = BaseCompressor.get_value_from_registry("pack-quantized").decompress(stored, scheme)["weight"]
+        assert_same_bytes(theirs, ours.dequantize(), name)

@@ -64,6 +64,20 @@ def test_dora_reads_the_quantized_weight(family):
     assert 0 < relative_error(logits(quantized_copy(plain)), logits(plain)) < 0.03
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_preparing_for_training_keeps_the_values_of_int4_scales(device, dtype):
+    from peft import prepare_model_for_kbit_training
+
+    base = quantized_copy(tiny_model("llama").to(device, dtype), "int4", group_size=32)
+    model = prepare_model_for_kbit_training(copy.deepcopy(base))
+    for before, after in zip(base.modules(), model.modules(), strict=True):
+        if isinstance(before, quantops.nn.Linear):
+            assert_same_bytes(after.weight.dequantize(torch.float32), before.weight.dequantize(torch.float32))
+    base.load_state_dict(model.state_dict())
+    first, *_, last = losses(with_adapter(model, lora()))
+    assert last < first - 0.3
+
+
 def test_all_that_peft_trains_stays_float():
     from peft import PromptEncoderConfig
 

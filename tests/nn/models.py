@@ -10,7 +10,12 @@ import quantops
 
 each_format = pytest.mark.parametrize(
     "options",
-    [{"format": "nvfp4", "scale_rule": "search"}, {"format": "mxfp4"}, {"format": "fp8", "tile_rows": 16}],
+    [
+        {"format": "nvfp4", "scale_rule": "search"},
+        {"format": "mxfp4"},
+        {"format": "fp8", "tile_rows": 16},
+        {"format": "int4", "group_size": 32, "scale_rule": "search"},
+    ],
     ids=str,
 )
 

@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -25,14 +26,34 @@ STORED = {
     "fp8 tiles": {"format": "fp8", "tile_rows": 128},
     "fp8 channels": {"format": "fp8", "group_size": -1},
     "int8": {"format": "int8", "group_size": 96},
+    "int4": {"format": "int4"},
+    "int4 in 32s": {"format": "int4", "group_size": 32},
+    "int4 channels": {"format": "int4", "group_size": -1},
+    "int4 with zero points": {"format": "int4", "has_zero_points": True},
+    "int4 in 32s with zero points": {"format": "int4", "group_size": 32, "has_zero_points": True},
+    "int4 channels with zero points": {"format": "int4", "group_size": -1, "has_zero_points": True},
+    "int4 with float32 scales": {"format": "int4", "scale_dtype": torch.float32, "has_zero_points": True},
+    "int4 with the other 16-bit scales": {"format": "int4", "group_size": 64, "scale_dtype": "other"},
 }
 each_format = pytest.mark.parametrize("stored", STORED)
+
+
+def quantized(values, dtype, has_zero_points=False, scale_dtype=None, **options):
+    """INT4's scales have `dtype`, which is that of `x`, unless told otherwise."""
+    if scale_dtype == "other":
+        scale_dtype = torch.bfloat16 if dtype == torch.float16 else torch.float16
+    if options["format"] == "int4":
+        values = values.to(scale_dtype or dtype)
+    weight = quantops.Quantized.from_float(values, **options)
+    if not has_zero_points:
+        return weight
+    return replace(weight, zero_point=data.random_bytes(weight.scale.shape, torch.uint8, values.device))
 
 
 def product(stored, tokens, rows, cols, dtype, device, bias=None):
     noise = data.noise((rows, cols), torch.bfloat16, device, 1)
     # Away from zero, since the bound is for weights that are normal in float16.
-    weight = quantops.Quantized.from_float((noise + noise.sign() / 8) / 32, **STORED[stored])
+    weight = quantized((noise + noise.sign() / 8) / 32, dtype, **STORED[stored])
     biases = None if bias is None else data.noise((rows,), bias, device, 2)
     x = data.noise((tokens, cols), dtype, device)
     return call(
@@ -45,6 +66,7 @@ def product(stored, tokens, rows, cols, dtype, device, bias=None):
         weight.global_scale,
         biases,
         weight.tile_rows,
+        zero_point=weight.zero_point,
     )
 
 
@@ -106,9 +128,9 @@ def test_any_shape(device, stored, dtype, tokens, rows, cols):
 @pytest.mark.parametrize("tokens", [2, 200])
 def test_slices_of_weights_and_tokens(device, stored, tokens):
     whole = product(stored, tokens, 131, 2880, torch.bfloat16, device)
-    x, q, scale = whole.args[:3]
+    x, stored_rows = whole.args[0], whole.inputs.keys() & {"q", "scale", "zero_point"}
     for first in (0, 1, 2) if whole.arguments["tile_rows"] == 1 else (0,):
-        check_bound(whole.replace(q=q[first:], scale=scale[first:]))
+        check_bound(whole.replace(**{name: whole.arguments[name][first:] for name in stored_rows}))
     check_bound(whole.replace(x=place(x, "misaligned")))
     check_bound(whole.replace(x=x.expand(3, -1, -1).transpose(0, 1)))
 
@@ -119,8 +141,8 @@ def test_weights_that_take_several_slabs(device):
         rows, 4096, dtype=torch.bfloat16, device=device, generator=torch.Generator(device).manual_seed(0)
     )
     x = data.noise((130, 4096), torch.bfloat16, device)
-    for options in STORED["nvfp4"], STORED["fp8 tiles"] | {"tile_rows": 96}:
-        layer = quantops.nn.Linear(quantops.Quantized.from_float(weight, **options), weight[:, 0])
+    for options in STORED["nvfp4"], STORED["fp8 tiles"] | {"tile_rows": 96}, STORED["int4 with zero points"]:
+        layer = quantops.nn.Linear(quantized(weight, x.dtype, **options), weight[:, 0])
         decoded, bias = layer.weight.dequantize(torch.float32).double(), layer.bias.double()
         true, size = x.double() @ decoded.T + bias, x.double().abs() @ decoded.abs().T + bias.abs()
         assert ((layer(x) - true).abs() <= 2**-8 * size).all()
@@ -237,12 +259,14 @@ SCALE_FORMS = {
         ("fp8 tiles", "by row"),
         ("fp8 channels", "flat"),
         *(("mxfp4", form) for form in SCALE_FORMS),
+        *(("int4 with zero points", form) for form in ("by row", "flat", "one for all")),
     ],
 )
 def test_the_backward_pass_decodes_in_slabs_and_only_if_it_has_to(device, stored, form):
     rows, cols = 4200, 4096
     linear = product(stored, 2, rows, cols, torch.float32, device, torch.float32)
-    linear = linear.replace(scale=SCALE_FORMS[form](linear.arguments["scale"]))
+    per_group = linear.inputs.keys() & {"scale", "zero_point"}
+    linear = linear.replace(**{name: SCALE_FORMS[form](linear.arguments[name]) for name in per_group})
     if stored == "nvfp4":
         linear = linear.replace(global_scale=torch.linspace(1e3, 2e3, rows, device=device))
     given, upstream = linear.arguments, data.noise((2, rows), torch.float32, device, 3)
@@ -253,7 +277,7 @@ def test_the_backward_pass_decodes_in_slabs_and_only_if_it_has_to(device, stored
     with NewTensors() as for_x:
         (to_x,) = torch.autograd.grad(output, x, upstream)
     assert for_bias.total_bytes < 1 << 20 and max(for_x.sizes) <= 32 << 20
-    fields = ("q", "scale", "format", "group_size", "tile_rows", "global_scale")
+    fields = ("q", "scale", "format", "group_size", "tile_rows", "global_scale", "zero_point")
     weights = quantops.Quantized(**{name: given[name] for name in fields}).dequantize(torch.float32)
     assert relative_error(to_x, upstream.double() @ weights.double()) < 2e-6
 

@@ -35,6 +35,8 @@ E4M3 = Element(ml_dtypes.float8_e4m3fn, -448, 448, 3)
 E5M2 = Element(ml_dtypes.float8_e5m2, -57344, 57344, 2)
 E2M1 = Element(ml_dtypes.float4_e2m1fn, -6, 6, 1)
 INT8 = Element(np.int8, -128, 127)
+# Its nibbles, before the zero point is taken off.
+INT4 = Element(np.uint8, 0, 15)
 UINT8 = Element(np.uint8, 0, 255)
 
 

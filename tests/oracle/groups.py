@@ -1,13 +1,13 @@
-"""Quantization in groups along the last dimension, for the five named formats."""
+"""Quantization in groups along the last dimension, for the named formats."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from . import layouts, scales
+from . import int4, layouts, scales
 from .affine import quantize
-from .elements import E2M1, E4M3, E5M2, INT8, Element, pack_nibbles, unpack_nibbles, zero_where
+from .elements import E2M1, E4M3, E5M2, INT4, INT8, Element, pack_nibbles, unpack_nibbles, zero_where
 from .floats import BF16, F32, ieee, largest_magnitude, scale_codes, widen
 from .hadamard import hadamard_transform
 from .search import best_scale
@@ -22,6 +22,7 @@ class Format:
 
 
 SEARCHES = ("four_over_six", "search")
+# Those that every quantizer takes.
 FORMATS = {
     "fp8": Format(E4M3, 128, ("exact", "ceil")),
     "int8": Format(INT8, 128, ("exact", "ceil")),
@@ -29,6 +30,7 @@ FORMATS = {
     "mxfp4": Format(E2M1, 32, ("ceil", "floor", "even", "search")),
     "nvfp4": Format(E2M1, 16, ("nvfp4", "four_over_six", "search")),
 }
+ALL_FORMATS = FORMATS | {"int4": Format(INT4, 128, ("exact", "search"))}
 
 
 def group_count(width, group_size):
@@ -39,9 +41,13 @@ def _span(width, group_size):
     return width if group_size == -1 else min(width, group_size)
 
 
-def group_amax(x, group_size):
+def in_groups(x, group_size):
     count, span = group_count(x.shape[-1], group_size), _span(x.shape[-1], group_size)
-    return largest_magnitude(layouts.pad_last(x, count * span).reshape(*x.shape[:-1], count, span), -1)
+    return layouts.pad_last(x, count * span).reshape(*x.shape[:-1], count, span)
+
+
+def group_amax(x, group_size):
+    return largest_magnitude(in_groups(x, group_size), -1)
 
 
 def spread(per_group, group_size, width):
@@ -67,7 +73,7 @@ def per_row_global_scale(global_scale, leading):
 
 def scale_mask(rows, width, format, group_size, layout):
     """The elements of a scale tensor that belong to the rows marked in `rows`."""
-    groups = group_count(width, group_size or FORMATS[format].group_size)
+    groups = group_count(width, group_size or ALL_FORMATS[format].group_size)
     marked = np.broadcast_to(rows[..., None], (*rows.shape, groups)).astype(np.uint8)
     return layouts.lay_out(marked, layout) != 0
 
@@ -103,13 +109,20 @@ def quantize_live_rows(x, skipped, format, group_size, layout, *options):
 
 @ieee
 def _quantize(x, format, group_size, layout, scale_rule, global_scale, static_scale, hadamard):
-    spec, x = FORMATS[format], hadamard_transform(x, hadamard) if hadamard else x
+    spec, x = ALL_FORMATS[format], hadamard_transform(x, hadamard) if hadamard else x
     if static_scale is not None:
         scale = widen(static_scale).reshape(()).copy()
         return quantize(x, scale, None, spec.element.dtype), scale
     element, group_size, rule = spec.element, group_size or spec.group_size, scale_rule or spec.rules[0]
-    x = widen(x)
+    dtype, x = x.dtype, widen(x)
     amax = group_amax(x, group_size)
+    if format == "int4":
+        stored = (
+            int4.best_scale(in_groups(x, group_size), dtype)
+            if rule == "search"
+            else int4.scale_of(amax, dtype)
+        )
+        return pack_nibbles(encode_groups(x, widen(stored), group_size, int4.cast)), stored
 
     def searched(first):
         if rule not in SEARCHES:
@@ -161,14 +174,19 @@ def convert_layout(q, scale, format, source, target, group_size=None):
 
 
 @ieee
-def dequantize_groups(q, scale, format, group_size=None, layout=None, global_scale=None, out_dtype=BF16):
-    spec = FORMATS[format]
+def dequantize_groups(
+    q, scale, format, group_size=None, layout=None, global_scale=None, out_dtype=BF16, *, zero_point=None
+):
+    spec = ALL_FORMATS[format]
     element = E5M2 if q.dtype == E5M2.dtype else spec.element
     group_size = group_size or spec.group_size
-    values = element.decode(unpack_nibbles(q.view(np.uint8)) if element is E2M1 else q)
+    values = element.decode(unpack_nibbles(q.view(np.uint8)) if element in (E2M1, INT4) else q)
     *leading, width = values.shape
     groups = group_count(width, group_size)
     stored = _scales_by_row(scale, layout or "row", leading, groups)
+    if format == "int4":
+        nibbles = np.full(scale.shape, int4.ZERO_POINT) if zero_point is None else zero_point & 15
+        values = values - spread(_scales_by_row(widen(nibbles), "row", leading, groups), group_size, width)
     if format == "nvfp4":
         scale = scales.decode_nvfp4_scale(stored, per_row_global_scale(global_scale, leading))
     else:

@@ -17,9 +17,13 @@ def _are_within(values, low, high):
 
 
 @ieee
-def linear(x, q, scale, format, group_size=None, global_scale=None, bias=None, tile_rows=1):
+def linear(
+    x, q, scale, format, group_size=None, global_scale=None, bias=None, tile_rows=1, *, zero_point=None
+):
     if tile_rows == 1:
-        weights = dequantize_groups(q, scale, format, group_size, "row", global_scale, F32)
+        weights = dequantize_groups(
+            q, scale, format, group_size, "row", global_scale, F32, zero_point=zero_point
+        )
     else:
         weights = dequantize_tiles(q, scale, tile_rows, group_size or 128, F32)
     info, values, weights = ml_dtypes.finfo(x.dtype), widen(x).astype(np.float64), weights.astype(np.float64)

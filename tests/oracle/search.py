@@ -22,7 +22,7 @@ def candidates(format, rule, first, amax, global_scale):
     )
 
 
-def _add_square(total, value):
+def add_square(total, value):
     """With one rounding. An inexact float64 sum is moved to its odd neighbour, where it cannot tie again."""
     total, square = total.astype(np.float64), np.square(value.astype(np.float64))
     rounded = total + square
@@ -40,7 +40,7 @@ def _error(magnitudes, scale):
     )
     sums = np.zeros(errors.shape[:-1], F32)
     for i in range(8):
-        sums = _add_square(sums, errors[..., i])
+        sums = add_square(sums, errors[..., i])
     while sums.shape[-1] > 1:
         sums = sums[..., 0::2] + sums[..., 1::2]
     return sums[..., 0]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from quantops import _info
-from tests.oracle.groups import FORMATS
+from tests.oracle.groups import ALL_FORMATS, FORMATS
 from tests.support import data
 from tests.support.calls import call
 from tests.support.catalog import E4M3, E5M2
@@ -110,6 +110,11 @@ def other_calls(new, dtype):
     ):
         scale = new(2, 9, (512 if format == "mxfp4" else 256) // size, dtype=torch.uint8)
         yield call("dequantize_groups", new(2, 9, 256, dtype=code), scale, format, size, out_dtype=dtype)
+    for size in (128, 32, 6):
+        yield call("quantize_groups", x, "int4", size)
+        q, scale = new(2, 9, 192, dtype=torch.uint8), new(2, 9, 384 // size)
+        zero_point = new(*scale.shape, dtype=torch.uint8)
+        yield call("dequantize_groups", q, scale, "int4", size, out_dtype=dtype, zero_point=zero_point)
     for size in (16, 32):
         yield call(
             "fp4_quantize", new(2, 9, 256, dtype=E4M3), new(1, dtype=torch.float32).abs(), size, size == 32
@@ -187,6 +192,6 @@ def test_the_formats_are_described_as_the_oracle_has_them():
         name: (spec.group_size, tuple(spec.rules), spec.bits) for name, spec in _info.formats().items()
     }
     assert described == {
-        name: (spec.group_size, spec.rules, 4 if spec.element.qmax == 6 else 8)
-        for name, spec in FORMATS.items()
+        name: (spec.group_size, spec.rules, 4 if name.endswith("4") else 8)
+        for name, spec in ALL_FORMATS.items()
     }

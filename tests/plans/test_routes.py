@@ -213,7 +213,7 @@ def test_rows_with_two_strides_are_never_copied(sample):
 def test_a_norm_with_every_option_is_one_launch_into_every_format(width, residual_dtype):
     arguments = (x(2, 8, width), x(2, 8, width, dtype=residual_dtype), x(width), 1e-6)
     options = modulation(2, width) | {"bias": x(width), "weight_offset": 1.0}
-    sinks = [{"format": format} for format in _info.formats()]
+    sinks = [{"format": format} for format in _info.formats() if format != "int4"]
     for format in ("fp8", "int8"):
         sinks += [
             {"format": format, "group_size": -1},

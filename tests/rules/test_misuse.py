@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import quantops
-from tests.oracle.groups import FORMATS
+from tests.oracle.groups import ALL_FORMATS, FORMATS
 from tests.support import data
 from tests.support.asserts import assert_same_results
 from tests.support.calls import call as make_call
@@ -76,10 +76,10 @@ def test_output_that_is_an_input_transposed(device, sample):
 def test_unknown_names_get_the_list_of_known_ones(device, sample):
     call = sample.call(device)
     known = {
-        "format": FORMATS,
+        "format": FORMATS if sample.operator.endswith("_quantize") else ALL_FORMATS,
         "layout": LAYOUTS,
         "activation": GATED_ACTIVATIONS if "mul" in sample.operator else ACTIVATIONS,
-        "scale_rule": FORMATS[call.arguments.get("format", "fp8")].rules,
+        "scale_rule": ALL_FORMATS[call.arguments.get("format", "fp8")].rules,
     }
     for name in known.keys() & call.arguments.keys():
         for unknown in ("", "bogus"):

@@ -151,6 +151,19 @@ class Inputs:
         )
         return self.x(), *stored, format, None, global_scale, bias, tile_rows
 
+    def stored_int4(self, weight, group_size):
+        """Codes, scales, and the zero points as a keyword."""
+        q, scale = oracle_results(call("quantize_groups", weight, "int4", group_size), self.device)
+        return q, scale, {"zero_point": data.random_bytes(scale.shape, torch.uint8, self.device, self.seed)}
+
+    def quantized_int4(self, group_size):
+        q, scale, zero_point = self.stored_int4(self.x(), group_size)
+        return q, scale, "int4", group_size, "row", None, self.dtype, zero_point
+
+    def linear_int4(self, group_size):
+        q, scale, zero_point = self.stored_int4(self.noise(22, self.width), group_size)
+        return self.x(), q, scale, "int4", group_size, zero_point
+
     def quantized_fp4(self, *format):
         quantizer = call("fp4_quantize", self.x(), *format)
         return *oracle_results(quantizer, self.device), *quantizer.args[1:], self.dtype
@@ -281,6 +294,8 @@ SAMPLES = (
         mxfp4=lambda m: (m.x(), "mxfp4", None, "row", "even"),
         nvfp4_swizzled=lambda m: (m.x(), "nvfp4", None, "swizzled", None, m.global_scale(1)),
         nvfp4_search=lambda m: (m.x(), "nvfp4", None, "row", "search", m.global_scale(1)),
+        int4=lambda m: (m.x(), "int4"),
+        int4_search=lambda m: (m.batch(), "int4", 48, "row", "search", {"row_counts": m.row_counts()}),
         mxfp4_hadamard=lambda m: (m.blocks(), "mxfp4", None, "row", "search", {"hadamard": 32}),
         static=lambda m: (m.x(), "int8", m.static(1, dtype=m.dtype)),
         experts=lambda m: (
@@ -312,6 +327,7 @@ SAMPLES = (
         mxfp4=lambda m: m.quantized_groups("mxfp4"),
         nvfp4_swizzled=lambda m: m.quantized_groups("nvfp4", None, "swizzled", m.global_scale(1)),
         experts=lambda m: m.quantized_groups("nvfp4", None, "swizzled_batched", m.global_scale(3, 1, 1)),
+        int4=lambda m: m.quantized_int4(32),
         static=lambda m: (m.x(E4M3), m.positive(), "fp8", None, "row", None, m.dtype),
     ),
     *_samples(
@@ -335,6 +351,7 @@ SAMPLES = (
         "linear",
         nvfp4=lambda m: m.linear("nvfp4", bias=m.noise(22)),
         tiles=lambda m: m.linear("fp8", 8),
+        int4=lambda m: m.linear_int4(32),
     ),
     *_samples("hadamard_transform", plain=lambda m: (m.blocks(), 32)),
     *_samples("act", gelu=lambda m: (m.x(), "gelu"), relu2=lambda m: (m.x(), "relu2")),

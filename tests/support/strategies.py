@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from tests.oracle.groups import FORMATS
+from tests.oracle.groups import ALL_FORMATS, FORMATS
 from tests.oracle.layouts import MATRIX_LAYOUTS, ceil_div
 
 from . import data, formats
@@ -17,6 +17,7 @@ from .memory import PLACEMENTS, place
 _LEADING = st.sampled_from([1, 2, 3, 5, 8, 1, 2, 3, 4, 7, 33, 130, 0])
 _WIDTHS = st.integers(0, 70) | st.sampled_from([96, 128, 136, 256, 272, 520, 1024, 2880, 4104, 9000])
 _GROUP_SIZES = st.sampled_from([*formats.GROUP_SIZES[:-1], 2**40]) | st.integers(1, 140)
+_EVEN_GROUP_SIZES = _GROUP_SIZES.map(lambda size: size + size % 2) | st.just(-1) | st.none()
 _MOST_ELEMENTS = 40_000
 
 
@@ -88,6 +89,15 @@ class _Draws:
         global_scale = self.global_scale(shape[:-1]) if format == "nvfp4" and self.pick(True, False) else None
         group_size = self.draw(sizes | st.none())
         return shape, {"format": format, "group_size": group_size, "global_scale": global_scale, **options}
+
+    def int4_format(self):
+        hadamard = self.pick(0, 0, 0, 0, 32)
+        options = {"group_size": self.draw(_EVEN_GROUP_SIZES), "scale_rule": self.pick("exact", "search")}
+        return self.shape(multiple=hadamard or 2), {"format": "int4", "hadamard": hadamard, **options}
+
+    def zero_point(self, format, scale):
+        is_given = format == "int4" and self.pick(True, False)
+        return {"zero_point": self.integers(scale.shape, range(256), torch.uint8) if is_given else None}
 
     def gate_and_up(self, shape):
         return self.values((*shape[:-1], 2 * shape[-1]))
@@ -209,8 +219,10 @@ class _Draws:
             self.pick(E8M0, torch.uint8),
         )
 
-    def quantize_groups(self):
-        shape, format = self.format()
+    def quantize_groups(self, takes_int4=True):
+        shape, format = (
+            self.int4_format() if takes_int4 and self.pick(False, False, False, True) else self.format()
+        )
         return self.values(shape), self.counted(shape, format)
 
     def gather_quantize(self):
@@ -222,31 +234,46 @@ class _Draws:
             format,
         )
 
-    def dequantize_groups(self):
-        quantizer = call_from("quantize_groups", self.quantize_groups())
+    def dequantize_groups(self, takes_int4=True):
+        quantizer = call_from("quantize_groups", self.quantize_groups(takes_int4))
         _, format, group_size, layout, _, global_scale = quantizer.args
         out_dtype = self.pick(*data.FLOAT_DTYPES)
-        return *oracle_results(quantizer, self.device), format, group_size, layout, global_scale, out_dtype
+        q, scale = oracle_results(quantizer, self.device)
+        return q, scale, format, group_size, layout, global_scale, out_dtype, self.zero_point(format, scale)
 
     def convert_layout(self):
-        q, scale, format, group_size, source, *_ = self.dequantize_groups()
+        q, scale, format, group_size, source, *_ = self.dequantize_groups(takes_int4=False)
         targets = {each["layout"] for each in formats.options_of(format)} - set(
             MATRIX_LAYOUTS if q.dim() < 2 else ()
         )
         return q, scale, format, source, self.pick(*sorted(targets)), group_size
 
     def linear(self):
-        format = self.pick(*FORMATS)
+        format = self.pick(*ALL_FORMATS)
         shape = self.shape(multiple=self.pick(2, 32))
         weight = self.values((min(self.pick(1, 3, 17, 40, 0), _MOST_ELEMENTS // (shape[-1] + 1)), shape[-1]))
         size = self.draw(_GROUP_SIZES | st.none()) if format in formats.ANY_GROUP_FORMATS else None
+        if format == "int4":
+            size, weight = (
+                self.draw(_EVEN_GROUP_SIZES),
+                self.values(weight.shape, self.pick(*data.FLOAT_DTYPES)),
+            )
         global_scale = self.perhaps(self.global_scale, weight.shape[:1]) if format == "nvfp4" else None
         tile_rows = self.pick(1, 2, 128) if format == "fp8" else 1
         quantizer = call("quantize_groups", weight, format, size, global_scale=global_scale)
         if tile_rows > 1:
             quantizer = call("quantize_tiles", weight, tile_rows, size or 128)
         stored, bias = oracle_results(quantizer, self.device), self.perhaps(self.operand, weight.shape[:1])
-        return self.values(shape), *stored, format, size, global_scale, bias, tile_rows
+        return (
+            self.values(shape),
+            *stored,
+            format,
+            size,
+            global_scale,
+            bias,
+            tile_rows,
+            self.zero_point(format, stored[1]),
+        )
 
     def hadamard_transform(self):
         size = self.pick(*formats.HADAMARD_SIZES)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.oracle.elements import E2M1, INT4
 from tests.oracle.floats import ieee, widen
 
 from .convert import numpy_dtype, to_torch
@@ -34,7 +35,8 @@ def magnitudes(count, dtype, seed=0):
 
 @ieee
 def _ties(element):
-    values = np.unique(np.abs(element.decode(np.arange(16 if element.qmax == 6 else 256, dtype=np.uint8))))
+    codes = {E2M1: 16, INT4: 9}.get(element, 256)  # enough for every magnitude
+    values = np.unique(np.abs(element.decode(np.arange(codes, dtype=np.uint8))))
     values = values[np.isfinite(values)].astype(np.float64)
     return (values[1:] + values[:-1]) / 2
 
