@@ -84,12 +84,19 @@ struct UInt4 {
     return word - 0x11111111 * to_bits(kAdder - kZeroPoint);
   }
 
+#if defined(__CUDACC__)
+  // Each nibble, less the low four bits of `zero_point`. Both are taken as the low bits of 2^23.
+  static __device__ __forceinline__ void unpack_less(uint32_t word, uint32_t zero_point, float* values) {
+    const uint32_t nibbles[] = {word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F};
+    const float zero = from_bits(to_bits(0x1p23f) | (zero_point & 15));
+    for (int i = 0; i < 8; ++i)
+      values[i] = from_bits(__byte_perm(nibbles[i % 2], to_bits(0x1p23f), 0x7650 + i / 2)) - zero;
+  }
+#endif
+
   static QUANTOPS_INLINE void unpack(uint32_t word, float* values) {
 #if defined(__CUDA_ARCH__)
-    const uint32_t nibbles[] = {word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F};
-    for (int i = 0; i < 8; ++i)
-      values[i] =
-          from_bits(__byte_perm(nibbles[i % 2], to_bits(0x1p23f), 0x7650 + i / 2)) - (0x1p23f + kZeroPoint);
+    unpack_less(word, kZeroPoint, values);
 #else
     unpack_portably<UInt4>(word, values);
 #endif

@@ -138,9 +138,11 @@ struct DecodeInt4 : Reader<UInt4, Rows> {
       if (zero_points.is_present())
         zero_point = global_at<uint8_t>(zero_points.strided_at(place.row, group_of(place.col)));
       __builtin_assume(__isGlobal(place.side));
-      const float scale = scales.load_float(place.side), offset = zero_point_offset(zero_point);
-      Floats<N> values = fetched.widen();
-      for (float& value : values.at) value -= offset;
+      const float scale = scales.load_float(place.side);
+      asm volatile("" : "+r"(zero_point));  // or its first use would move into the branch that loads it
+      static_assert(N == kPerWord<UInt4>);
+      Floats<N> values;
+      UInt4::unpack_less(fetched.words.at[0], zero_point, values.at);
       return scale_codes<T>(values, [&](int) { return scale; }, fabsf(scale) * UInt4::kWidestDifference);
     }
   }
