@@ -82,6 +82,8 @@ auto sink_of(const Job& job) {
   constexpr SinkKind kKind = K.sink.kind;
   if constexpr (kKind == kStore)
     return Store<ValueOf<K>, Rows>(job);
+  else if constexpr (K.sink == SinkId(kDefaultGroups, Format::kInt4))
+    return DefaultInt4Groups<ValueOf<K>, Rows>(job);
   else if constexpr (kKind == kDefaultGroups)
     return DefaultGroups<Selected<AllFormats, K.format().id>, Rows>(job);
   else if constexpr (kKind == kSearchedGroups)

@@ -106,14 +106,15 @@ using WriterFor =
 template <class Format, class Rows>
 using AnyGroups = Quantize<Format, Rows, MeasuredScale<Format>, WriterFor<Format, AnyScales>, 0>;
 
-// Powers of two need no division, so the MX formats' rules can stay a run-time option. INT4 has no `eps`
-// to keep its scales moderate.
+// Powers of two need no division, so the MX formats' rules can stay a run-time option.
 template <class Format, class Rows, int GroupSize = Format::kGroupSize>
 using DefaultGroups = Quantize<
     Format, Rows,
-    std::conditional_t<Format::Rule::kIsAlwaysPowerOfTwo || Format::Rule::kHasValueTypedScale,
-                       MeasuredScale<Format>, DefaultScale<Format>>,
-    WriterFor<Format, std::conditional_t<Format::Rule::kHasValueTypedScale, AnyScales, Float32Scales>>,
-    GroupSize>;
+    std::conditional_t<Format::Rule::kIsAlwaysPowerOfTwo, MeasuredScale<Format>, DefaultScale<Format>>,
+    WriterFor<Format, Float32Scales>, GroupSize>;
+
+template <class Half, class Rows>
+  requires(Half::kBits == 16)
+using DefaultInt4Groups = Quantize<Int4Format, Rows, Int4Scale<Half>, HalfScales, Int4Format::kGroupSize>;
 
 }  // namespace quantops::cuda

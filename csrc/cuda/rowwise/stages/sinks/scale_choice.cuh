@@ -43,4 +43,14 @@ struct DefaultScale : MeasuredScale<Format> {
   }
 };
 
+// INT4's exact rule, for values whose dtype is known when compiling.
+template <class T>
+struct Int4Scale : MeasuredScale<Int4Format> {
+  using MeasuredScale::MeasuredScale;
+
+  __device__ __forceinline__ Scale choose(Range range, float) const {
+    return Int4Rule::shrunk(range, 1.0f, T::kId);
+  }
+};
+
 }  // namespace quantops::cuda

@@ -42,6 +42,14 @@ struct Float32Scales : AnyScales {
   }
 };
 
+struct HalfScales : Float32Scales {
+  using Float32Scales::Float32Scales;
+
+  __device__ __forceinline__ void write(int64_t, Group group, const Scale& scale) const {
+    global_at<uint16_t>(group.scale) = scale.stored;
+  }
+};
+
 struct ScalesAndZeroPoints : AnyScales {
   ScaleView zero_points;
 
