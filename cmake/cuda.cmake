@@ -68,7 +68,7 @@ target_compile_definitions(quantops_cuda PRIVATE QUANTOPS_CATALOG_PARTS=${catalo
 target_sources(quantops_cuda PRIVATE csrc/cuda/gemm/run.cpp csrc/cuda/gemm/sm80/launch.cu)
 if(has_sm_90a)
   add_library(quantops_sm_90a OBJECT csrc/cuda/gemm/sm90/launch.cu)
-  set(wgmma_parts 6)
+  set(wgmma_parts 4)
   quantops_add_parts(quantops_sm_90a wgmma ${wgmma_parts} cuda/gemm/sm90/launchers.cuh
                      "gemm::sm90::launch_if_in_part<@part@>(const Launch&)")
   target_compile_definitions(quantops_sm_90a PRIVATE QUANTOPS_WGMMA_PARTS=${wgmma_parts})

@@ -62,6 +62,7 @@ void multiply_in_slabs(Call& call, const Gemm& gemm, const Tensor& x, const Tens
                        const Tensor& output) {
   if (call.is_logging) call.log("fallback: the weights are decoded in slabs, and torch multiplies");
   const at::NoTF32Guard in_this_thread;
+  const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
   const int64_t n = gemm.n, k = gemm.k;
   const Tensor tokens = x.reshape({-1, k}), results = output.view({-1, n});
   const ScalarType operands = operand_dtype(x), decoded = operands == at::kDouble ? at::kFloat : operands;

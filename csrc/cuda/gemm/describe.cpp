@@ -6,17 +6,19 @@ namespace {
 
 using std::to_string;
 
-std::string name_of(const char* instruction, const auto& kernel, const char* kind, const auto& tile) {
+std::string name_of(const char* instruction, const auto& kernel, const char* kind, int m, int n) {
   return std::string("GEMM by ") + instruction + ", " + quantops::name_of(kernel.dtype) + ": " +
-         spec_of(kernel.format).name + " weights, " + kind + " M" + to_string(tile.m) + " N" +
-         to_string(tile.n);
+         spec_of(kernel.format).name + " weights, " + kind + " M" + to_string(m) + " N" + to_string(n);
 }
 
 std::string name_of(const sm80::Kernel& kernel) {
-  return name_of("mma.sync", kernel, "warp tile", sm80::shape_of(kernel.tile));
+  const sm80::WarpTile tile = sm80::shape_of(kernel.tile);
+  return name_of("mma.sync", kernel, "warp tile", tile.m, tile.n);
 }
 
-std::string name_of(const sm90::Kernel& kernel) { return name_of("wgmma", kernel, "tile", kernel.tile); }
+std::string name_of(const sm90::Kernel& kernel) {
+  return name_of("wgmma", kernel, "tile", kernel.tile_m, sm90::kTileN);
+}
 
 std::string name_of_reduction(DType dtype) {
   return std::string("stream-K reduction, ") + quantops::name_of(dtype);
@@ -46,8 +48,7 @@ std::vector<std::string> kernel_names() {
         if (sm80::is_compiled(tile.id, format.id))
           names.push_back(name_of(sm80::Kernel{tile.id, dtype, format.id}));
       }
-      for (const sm90::Tile tile : sm90::kTiles)
-        names.push_back(name_of(sm90::Kernel{tile, dtype, format.id}));
+      for (const int tile_m : sm90::kTileMs) names.push_back(name_of(sm90::Kernel{tile_m, dtype, format.id}));
     }
     names.push_back(name_of_reduction(dtype));
   }

@@ -8,7 +8,7 @@
 
 namespace quantops::cuda::gemm {
 
-using WeightFormats = List<Fp8Format, Int8Format, Mxfp4Format, Nvfp4Format>;
+using WeightFormats = List<Fp8Format, Int8Format, Mxfp4Format, Nvfp4Format, Int4Format>;
 using InputTypes = List<BF16, F16>;
 
 inline constexpr auto kWeightFormats = specs_of(WeightFormats{});
@@ -20,6 +20,9 @@ inline std::optional<Format> weight_format_of(const Gemm& gemm) {
   const int64_t group_size = weights.tiling.group_size(gemm.k);
   for (const FormatSpec& format : kWeightFormats) {
     if (format.element != weights.element) continue;
+    // Float16 lacks the range for scales of other dtypes.
+    if (format.has_value_typed_scales && gemm.dtype == DType::kF16 && weights.scales.dtype != gemm.dtype)
+      continue;
     // Thirty-two adjacent weights have one scale, unless the format fixes a smaller group.
     if (format.has_any_group_size
             ? group_size % 32 == 0 || group_size == gemm.k

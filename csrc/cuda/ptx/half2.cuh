@@ -39,4 +39,16 @@ __device__ __forceinline__ uint32_t mul_x2(uint32_t a, [[maybe_unused]] uint32_t
   return a;
 }
 
+template <class T>
+__device__ __forceinline__ uint32_t add_x2(uint32_t a, [[maybe_unused]] uint32_t b) {
+#if __CUDA_ARCH__ >= 800
+  constexpr uint32_t kOnes = 0x3F803F80;
+  if constexpr (T::kId == DType::kBF16)
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(kOnes), "r"(b));
+  else
+    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+#endif
+  return a;
+}
+
 }  // namespace quantops::cuda::ptx

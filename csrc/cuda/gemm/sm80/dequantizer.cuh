@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/gemm/pair_scaling.cuh"
+#include "cuda/gemm/sm80/tiles.h"
 #include "cuda/primitives/chunk.cuh"
 #include "quantops/gemm.h"
 
@@ -10,7 +11,8 @@ namespace quantops::cuda::gemm::sm80 {
 // A fragment is eight adjacent values, as four pairs.
 template <class T, class Format>
 class Dequantizer {
-  static constexpr bool kIsFp4 = Format::Element::kBits == 4, kIsNvfp4 = Format::Rule::kHasGlobalScale;
+  static constexpr bool kIsFp4 = Format::Element::kId == DType::kE2M1,
+                        kIsNvfp4 = Format::Rule::kHasGlobalScale;
   using Scaling = PairScaling<T, Format>;
 
  public:
@@ -18,6 +20,10 @@ class Dequantizer {
   using Element = typename Format::Element;
   static constexpr int kFragments = 16 / Element::kBits;  // in a vector
 
+  static constexpr bool kIsInt4 = Format::kId == quantops::Format::kInt4;
+  static constexpr int kSideBytes = side_bytes_of(Format::kId);
+  // Whether a K tile's scales are whole words.
+  static constexpr bool kKeepsSkew = kIsFp4;
   // Otherwise a row of scales may start and end within a word.
   static constexpr bool kHasWholeWords = Format::Rule::kHasGlobalScale;
 
@@ -37,22 +43,40 @@ class Dequantizer {
         scale_bytes_(static_cast<int>(given.scales.groups * bytes_of(given.scales.dtype))),
         by_tile_rows_(static_cast<uint32_t>(given.tiling.tile_rows)),
         by_group_vectors_(static_cast<uint32_t>(ceil_div(given.tiling.group_size(k), 8 * kFragments))),
-        has_float_scales_(given.scales.dtype == DType::kF32) {}
+        scale_dtype_(given.scales.dtype),
+        has_float_scales_(given.scales.dtype == DType::kF32),
+        zero_points_(given.zero_points.rows.data),
+        zero_point_stride_(given.zero_points.rows.stride),
+        groups_(static_cast<int>(given.scales.groups)) {}
 
   __device__ __forceinline__ const char* codes_of(uint32_t row) const { return codes_.at<Element>(row, 0); }
 
   __device__ __forceinline__ const char* scales_of(uint32_t row) const {
-    return scales_ + (kIsFp4 ? row : by_tile_rows_.divide(row)) * scale_stride_;
+    return scales_ + (Element::kBits == 4 ? row : by_tile_rows_.divide(row)) * scale_stride_;
   }
 
   // Where a vector's scales start within their row, and where that ends.
   __device__ __forceinline__ int scale_offset(uint32_t vector) const {
     if constexpr (kIsFp4) return kIsNvfp4 ? 2 * vector : vector;
-    return by_group_vectors_.divide(vector) << (has_float_scales_ ? 2 : 0);
+    return group_of(vector) << (has_float_scales_ ? 2 : kIsInt4 ? 1 : 0);
   }
   __device__ __forceinline__ int scale_bytes() const { return scale_bytes_; }
 
-  __device__ __forceinline__ uint32_t read_scales(const char* shared) const {
+  __device__ __forceinline__ bool has_zero_points() const { return kIsInt4 && zero_points_ != nullptr; }
+  __device__ __forceinline__ const char* zero_points_of(uint32_t row) const {
+    return zero_points_ + row * zero_point_stride_;
+  }
+  __device__ __forceinline__ int group_of(uint32_t vector) const { return by_group_vectors_.divide(vector); }
+  __device__ __forceinline__ int groups() const { return groups_; }
+
+  __device__ __forceinline__ uint32_t read_scales(const char* shared,
+                                                  [[maybe_unused]] uint32_t zero_point) const {
+    if constexpr (kIsInt4) {
+      if (T::kId == DType::kF16 || scale_dtype_ == T::kId)
+        return Scaling::template word<T>(shared_at<uint16_t>(shared), zero_point);
+      return has_float_scales_ ? Scaling::template word<F32>(shared_at<uint32_t>(shared), zero_point)
+                               : Scaling::template word<F16>(shared_at<uint16_t>(shared), zero_point);
+    }
     if constexpr (kIsNvfp4) return shared_at<uint16_t>(shared);
     return !kIsFp4 && has_float_scales_ ? shared_at<uint32_t>(shared) : shared_at<uint8_t>(shared);
   }
@@ -63,6 +87,13 @@ class Dequantizer {
       Words<4> pairs;
       unrolled<4>([&](int i) {
         pairs.at[i] = Scaling::apply(Element::template unpack_pair<T>(vector.codes.at[fragment], i), factors);
+      });
+      return pairs;
+    } else if constexpr (kIsInt4) {
+      const uint32_t codes = vector.codes.at[fragment];
+      Words<4> pairs;
+      unrolled<4>([&](int i) {
+        pairs.at[i] = Scaling::apply(__byte_perm(codes, codes >> 4, 0x0400 + 0x0101 * i), vector.scales);
       });
       return pairs;
     } else {
@@ -80,7 +111,11 @@ class Dequantizer {
   int64_t scale_stride_;
   int scale_bytes_;
   Divider32 by_tile_rows_, by_group_vectors_;
+  DType scale_dtype_;
   bool has_float_scales_;
+  const char* zero_points_;
+  int64_t zero_point_stride_;
+  int groups_;
 };
 
 }  // namespace quantops::cuda::gemm::sm80

@@ -8,17 +8,18 @@
 
 namespace quantops::cuda::gemm::sm80 {
 
-// A warp's weights in a stage: each lane's own vectors, and then the two words that hold a K tile's scales
-// for each row. Rows past the end repeat the last, and are not stored. CodeVectors past the end are zeros.
+// A warp's weights in a stage: each lane's own vectors, then the two words that hold a K tile's scales for
+// each row, and then the same for zero points. Rows past the end repeat the last, and are not stored. Vectors
+// past the end are zeros.
 template <int NFragments, class Weights>
 class WeightLoader {
  public:
   static constexpr int kRows = 2 * NFragments, kCodeBytes = 16 * NFragments * kKTileCodeBytes;
-  static constexpr int kBytes = kCodeBytes + 16 * NFragments * kKTileScaleBytes;
+  static constexpr int kZeroPoints = kCodeBytes + 16 * NFragments * kKTileScaleBytes;
+  static constexpr int kBytes = kCodeBytes + 16 * NFragments * Weights::kSideBytes;
 
   __device__ __forceinline__ WeightLoader(const Schedule& schedule, const Weights& weights, uint32_t first_n)
-      : schedule_(schedule), weights_(weights), lane_(threadIdx.x % kWarpSize) {
-    const auto row = [&](uint32_t offset) { return min(first_n + offset, schedule.n - 1); };
+      : schedule_(schedule), weights_(weights), lane_(threadIdx.x % kWarpSize), first_n_(first_n) {
     unrolled<kRows>([&](int i) {
       codes_[i] = kept_in_registers(weights.codes_of(row(8 * i + lane_ / 4)) + 16 * (lane_ % 4));
       skews_[i] = skew_of(weights.scales_of(row(8 * i + lane_ / 4)));
@@ -39,6 +40,14 @@ class WeightLoader {
       ptx::cp_async<4>(staged + kCodeBytes + 4 * (i * kWarpSize + lane_), scales_[i] + word,
                        word >= weights_.scale_bytes());
     });
+    if (!weights_.has_zero_points()) return;
+    unrolled<NFragments>([&](int i) {
+      const char* zero_points = weights_.zero_points_of(row(16 * i + lane_ / 2));
+      const int group = weights_.group_of(vector),
+                word = group - misalignment(skew_of(zero_points), group) + 4 * (lane_ % 2);
+      ptx::cp_async<4>(staged + kZeroPoints + 4 * (i * kWarpSize + lane_), zero_points + word,
+                       word >= weights_.groups());
+    });
   }
 
   // For row 8i + g.
@@ -46,26 +55,36 @@ class WeightLoader {
                                                                int i) const {
     const int first = weights_.scale_offset(vector);
     const int in_words = misalignment(skews_[i], first) + weights_.scale_offset(vector + lane_ % 4) - first;
-    const uint32_t scales =
-        weights_.read_scales(staged + kCodeBytes + (8 * i + lane_ / 4) * kKTileScaleBytes + in_words);
+    const int row_offset = (8 * i + lane_ / 4) * kKTileScaleBytes;
+    uint32_t zero_point = UInt4::kZeroPoint;
+    if (weights_.has_zero_points()) {
+      const int group = weights_.group_of(vector),
+                skew = skew_of(weights_.zero_points_of(row(8 * i + lane_ / 4)));
+      zero_point = shared_at<uint8_t>(staged + kZeroPoints + row_offset + misalignment(skew, group) +
+                                      weights_.group_of(vector + lane_ % 4) - group);
+    }
+    const uint32_t scales = weights_.read_scales(staged + kCodeBytes + row_offset + in_words, zero_point);
     // A word that straddles two rows could bring the next one's NaN.
     return {shared_at<Vector<4>>(staged + 16 * (i * kWarpSize + lane_)),
             Weights::kHasWholeWords || vector + lane_ % 4 < schedule_.k_vectors ? scales : 0};
   }
 
  private:
+  __device__ __forceinline__ uint32_t row(uint32_t offset) const {
+    return min(first_n_ + offset, schedule_.n - 1);
+  }
+
   static __device__ __forceinline__ int skew_of(const char* scales) {
     return reinterpret_cast<uintptr_t>(scales) & 3;
   }
 
-  // A K tile of FP4 has whole words of scales.
   static __device__ __forceinline__ int misalignment(int skew, int offset) {
-    return Weights::kHasWholeWords ? 0 : Weights::Element::kBits == 4 ? skew : (skew + offset) & 3;
+    return Weights::kHasWholeWords ? 0 : Weights::kKeepsSkew ? skew : (skew + offset) & 3;
   }
 
   const Schedule& schedule_;
   const Weights& weights_;
-  uint32_t lane_;
+  uint32_t lane_, first_n_;
   const char *codes_[kRows], *scales_[NFragments];
   int skews_[kRows];
 };

@@ -14,13 +14,23 @@ bool has_codes_in_vectors(const Gemm& gemm) {
          gemm.k * bits_of(weights.element) % 128 == 0;
 }
 
-// Scales are copied in aligned words, none of which may reach outside the tensor.
-bool has_scales_in_words(const Gemm& gemm) {
-  const ScaleView& scales = gemm.weights.scales;
+// Scales and zero points are copied in aligned words, none of which may reach outside the tensor. Two words
+// have to hold those of a K tile.
+bool fits_words(const ScaleView& scales, const Gemm& gemm) {
   const int64_t size = bytes_of(scales.dtype), last_band = (gemm.n - 1) / gemm.weights.tiling.tile_rows;
   if (scales.groups > 1 && scales.group_stride != size) return false;
+  const bool has_four = gemm.weights.element == DType::kUInt4 &&
+                        gemm.weights.tiling.group_size(gemm.k) == 32 && scales.groups > 2;
+  if (has_four && size == 4) return false;
+  const bool needs_aligned_rows = scales.dtype == DType::kE4M3 || (has_four && size == 2);
   return is_aligned(scales.rows.data, last_band * scales.rows.stride + scales.groups * size, 4) &&
-         (scales.dtype == DType::kE8M0 || scales.rows.stride % 4 == 0);
+         (!needs_aligned_rows || scales.rows.stride % 4 == 0);
+}
+
+bool has_scales_in_words(const Gemm& gemm) {
+  const QuantizedRows& weights = gemm.weights;
+  return fits_words(weights.scales, gemm) &&
+         (!weights.zero_points.is_present() || fits_words(weights.zero_points, gemm));
 }
 
 const TileRule& rule_for(const Gemm& gemm, Format format, GpuFacts gpu) {
@@ -61,7 +71,7 @@ std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu) {
   if (rule.evens_waves) warps_n = with_even_waves(ceil_div(gemm.n, tile.n) * m_tiles_in_a_wave, warps_n, gpu);
   int shared_bytes = 0;
   for (;; (warps_k > 1 ? warps_k : warps_n) /= 2) {
-    schedule.stage_bytes = warps_k * (warps_n * tile.n * (kKTileCodeBytes + kKTileScaleBytes) +
+    schedule.stage_bytes = warps_k * (warps_n * tile.n * (kKTileCodeBytes + side_bytes_of(format)) +
                                       schedule.tile_m * kKTileCodeBytes * 16 / bits);
     const int accumulator_bytes = warps_k * warps_n * tile.m * (tile.n + kAccumulatorPadding) * 4;
     shared_bytes = at_least<int>(kStages * schedule.stage_bytes, accumulator_bytes);

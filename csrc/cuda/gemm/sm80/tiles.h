@@ -12,6 +12,10 @@ inline constexpr int kStages = 3;
 
 // A K tile is four 16-byte vectors of a row's codes, which is 128 four-bit weights or 64 eight-bit ones.
 inline constexpr int kKTileVectors = 4, kKTileCodeBytes = 16 * kKTileVectors, kKTileScaleBytes = 8;
+// For each row and K tile: the scales, and for INT4 as much again for zero points.
+constexpr int side_bytes_of(Format format) {
+  return format == Format::kInt4 ? 2 * kKTileScaleBytes : kKTileScaleBytes;
+}
 // Floats after each row of a warp's accumulators in shared memory, so that its writes meet no bank twice.
 inline constexpr int kAccumulatorPadding = 4;
 

@@ -6,11 +6,11 @@
 
 namespace quantops::cuda::gemm::sm90 {
 
-// Any row of weights can be any row of A, since that comes from registers. A thread takes two adjacent ones
-// of each block, so that it stores its outputs in pairs. Half the lanes take them in the other order, which
-// keeps their reads of shared memory out of each other's banks.
+// Any row of weights can be any row of A, since that comes from registers. A thread takes two adjacent ones,
+// so that it stores its outputs in pairs. Half the lanes take them in the other order, which keeps their
+// reads of shared memory out of each other's banks.
 struct RowPair {
-  uint32_t first;  // within a block
+  uint32_t first;  // within the tile
   uint32_t is_swapped;
 
   __device__ __forceinline__ explicit RowPair(uint32_t thread)
@@ -21,22 +21,19 @@ struct RowPair {
 // A fragment is four accumulators: two adjacent rows of the output, in the two columns of a thread's RowPair.
 // A partial sum holds the fragments as the threads do.
 template <class Float4>
-__device__ __forceinline__ Float4* partial_fragment(Float4* partials, Tile tile, uint32_t partial,
+__device__ __forceinline__ Float4* partial_fragment(Float4* partials, int tile_m, uint32_t partial,
                                                     uint32_t fragment) {
-  return partials + (size_t{partial} * (tile.blocks() * tile.m / 8) + fragment) * kConsumerThreads +
-         threadIdx.x;
+  return partials + (size_t{partial} * (tile_m / 8) + fragment) * kConsumerThreads + threadIdx.x;
 }
 
-// Finishes one thread's fragments of one block.
+// Finishes one thread's fragments.
 template <class T>
 class FragmentWriter {
  public:
-  FragmentWriter() = default;
-
-  __device__ __forceinline__ FragmentWriter(const Epilogue<T>& epilogue, uint32_t block_n, uint32_t end_n)
-      : n_(block_n + RowPair(threadIdx.x).first) {
+  __device__ __forceinline__ FragmentWriter(const Epilogue<T>& epilogue, uint32_t first_n, uint32_t end_n)
+      : n_(first_n + RowPair(threadIdx.x).first) {
     unrolled<2>(
-        [&](int i) { columns_[i] = epilogue.load(min(block_n + RowPair(threadIdx.x).row(i), end_n - 1)); });
+        [&](int i) { columns_[i] = epilogue.load(min(first_n + RowPair(threadIdx.x).row(i), end_n - 1)); });
   }
 
   // The fragments lie eight rows apart, from row `first_m` on.
@@ -59,8 +56,7 @@ class FragmentWriter {
       const int64_t strides[] = {epilogue.output_stride(), 7 * epilogue.output_stride()};
 #pragma unroll
       for (int i = 0; i < Count / 2; address += strides[i++ % 2]) {
-        if (i / 2 * 8 + i % 2 >= rows_left) return;
-        store_pair(address, pairs[i]);
+        if (i / 2 * 8 + i % 2 < rows_left) store_pair(address, pairs[i]);
       }
     };
     const bool has_both = n_ + 1 < end_n;

@@ -3,70 +3,68 @@
 #pragma once
 
 #include "cuda/gemm/sm90/mainloop.cuh"
-#include "cuda/gemm/sm90/producer.cuh"
+#include "cuda/gemm/sm90/scale_loader.cuh"
+#include "cuda/gemm/sm90/tma_loader.cuh"
 
 namespace quantops::cuda::gemm::sm90 {
 
-// Together they take the registers that the kernel starts with.
+// Large tiles take every register, and move most to the consumers. Small ones leave room for the next kernel
+// to start.
 inline constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+constexpr bool moves_registers(int tile_m) { return tile_m > 128; }
 
-template <Tile Shape, class Weights, class Ring>
-__device__ __forceinline__ void consume(const Schedule& schedule,
+template <int TileM, class Weights, class Ring>
+__device__ __forceinline__ void consume(const Schedule& schedule, const ScaleSource& scales,
                                         const Epilogue<typename Weights::Value>& epilogue, float4* partials,
                                         Ring pipeline) {
-  using Loop = Mainloop<Shape, Weights>;
-  using Writer = FragmentWriter<typename Weights::Value>;
+  using Loop = Mainloop<TileM, Weights>;
   for (TileScheduler scheduler(schedule, blockIdx.x); scheduler.has_work();) {
     const Work work = scheduler.take();
-    Writer writers[Loop::kBlocks];
-#pragma unroll
-    for (int block = 0; block < Loop::kBlocks; ++block)
-      writers[block] = Writer(epilogue, work.n_tile * Shape.n + block * kBlockN, schedule.n);
+    if (scheduler.has_work())
+      prefetch_scales<Loop::kLayout>(schedule, scales, TileScheduler(scheduler).take());
+    const FragmentWriter writer(epilogue, work.n_tile * kTileN, schedule.n);
     typename Loop::Accumulators accumulators = {};
     Loop::run(accumulators, pipeline, work.end_k_tile - work.first_k_tile);
 
-    const uint32_t first_m = work.m_tile * Shape.m;
+    const uint32_t first_m = work.m_tile * TileM;
     if (work.partial == Work::kWhole) {
-#pragma unroll
-      for (int block = 0; block < Loop::kBlocks; ++block)
-        writers[block].store(epilogue, accumulators[block], first_m, schedule.m, schedule.n);
+      writer.store(epilogue, accumulators, first_m, schedule.m, schedule.n);
       continue;
     }
-    constexpr int kFragments = Shape.m / 8;
-#pragma unroll
-    for (int i = 0; i < Loop::kBlocks * kFragments; ++i) {
-      const float* sums = accumulators[i / kFragments] + i % kFragments * 4;
-      if (first_m + i % kFragments * 8 < schedule.m)
-        *partial_fragment(partials, Shape, work.partial, i) = {sums[0], sums[1], sums[2], sums[3]};
-    }
+    unrolled<TileM / 8>([&](int i) {
+      const float* sums = accumulators + 4 * i;
+      if (first_m + 8 * i < schedule.m)
+        *partial_fragment(partials, TileM, work.partial, i) = {sums[0], sums[1], sums[2], sums[3]};
+    });
   }
 }
 
-template <int TileM, int TileN, class Weights>
-__global__ void __launch_bounds__(kThreads, 1)
+template <int TileM, class Weights>
+__global__ void __maxnreg__(moves_registers(TileM) ? 168 : 144)
     wgmma_kernel(NextKernel next, const __grid_constant__ TensorMaps maps,
                  const __grid_constant__ Schedule schedule, const __grid_constant__ ScaleSource scales,
                  const __grid_constant__ Epilogue<typename Weights::Value> epilogue, float4* partials) {
-  constexpr Tile kTile = {TileM, TileN};
-  constexpr StageLayout kLayout = {kTile, Weights::Element::kBits};
+  constexpr StageLayout kLayout = {TileM, Weights::Element::kBits};
   static_assert(kLayout.bytes() % 1024 == 0, "the swizzle repeats every 1024 bytes");
   extern __shared__ __align__(1024) char ring[];
   const Pipeline<kLayout.bytes()> pipeline(ring, schedule.stages);
   if (threadIdx.x == 0) pipeline.initialize();
   if (threadIdx.x == kConsumerThreads) prefetch_first_codes<kLayout>(schedule, maps);
+  if (threadIdx.x < kConsumerThreads)
+    prefetch_scales<kLayout>(schedule, scales, TileScheduler(schedule, blockIdx.x).take());
   __syncthreads();
   wait_for_earlier_kernels(next);
 
   // The shuffle shows the compiler that a warp takes one branch.
   const int producer_warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0) - kConsumerThreads / kWarpSize;
   if (producer_warp < 0) {
-    ptx::setmaxnreg_inc<kConsumerRegisters>();
-    consume<kTile, Weights>(schedule, epilogue, partials, pipeline);
+    if constexpr (moves_registers(TileM)) ptx::setmaxnreg_inc<kConsumerRegisters>();
+    consume<TileM, Weights>(schedule, scales, epilogue, partials, pipeline);
   } else {
-    ptx::setmaxnreg_dec<kProducerRegisters>();
+    if constexpr (moves_registers(TileM)) ptx::setmaxnreg_dec<kProducerRegisters>();
     if (producer_warp > 0) {
       try_select(typename Weights::ScaleTypes{}, scales.dtype, [&]<class Scale>(Scale) {
-        load_scales<kLayout, Weights, Scale>(schedule, scales, pipeline, producer_warp - 1);
+        load_scales<kLayout, Weights, Scale>(schedule, scales, pipeline);
       });
     } else if (threadIdx.x == kConsumerThreads) {
       load_operands<kLayout>(schedule, maps, pipeline);

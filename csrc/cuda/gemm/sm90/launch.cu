@@ -18,11 +18,11 @@ void launch_mainloop(const Launch& launch, std::integer_sequence<int, Parts...>)
   (launch_if_in_part<Parts>(launch), ...);
 }
 
-TensorMaps tensor_maps_of(const Gemm& gemm, Tile tile) {
+TensorMaps tensor_maps_of(const Gemm& gemm, int tile_m) {
   const Rows& codes = gemm.weights.codes;
   const int64_t code_bytes = gemm.k * bits_of(gemm.weights.element) / 8;
-  return {tensor_map<uint16_t>({gemm.x.data, gemm.x.stride, gemm.m, gemm.k}, tile.m, StageLayout::kBoxK),
-          tensor_map<uint8_t>({codes.data, codes.stride, gemm.n, code_bytes}, tile.n,
+  return {tensor_map<uint16_t>({gemm.x.data, gemm.x.stride, gemm.m, gemm.k}, tile_m, StageLayout::kBoxK),
+          tensor_map<uint8_t>({codes.data, codes.stride, gemm.n, code_bytes}, kTileN,
                               StageLayout::kCodeRowBytes)};
 }
 
@@ -41,14 +41,14 @@ bool is_runnable(int device) {
 void launch(const Gemm& gemm, const Plan& plan, const Stream& stream, Runtime& runtime) {
   // Tensor maps come from the driver, which needs a context in this thread.
   succeeded(cudaSetDevice(runtime.device));
-  const TensorMaps maps = tensor_maps_of(gemm, plan.kernel.tile);
+  const TensorMaps maps = tensor_maps_of(gemm, plan.kernel.tile_m);
   auto* partials = static_cast<float4*>(plan.reduction ? runtime.scratch(plan.scratch_bytes) : nullptr);
   launch_mainloop({gemm, plan, stream, maps, partials}, std::make_integer_sequence<int, kParts>{});
   if (!plan.reduction) return;
   select(InputTypes{}, plan.kernel.dtype, [&]<class T>(T) {
     select(WeightFormats{}, plan.kernel.format, [&]<class Format>(Format) {
       const Epilogue<T> epilogue(gemm, PairScaling<T, Format>::kWeightFactor);
-      stream.launch(*plan.reduction, reduction_kernel<T>, plan.schedule, plan.kernel.tile, epilogue,
+      stream.launch(*plan.reduction, reduction_kernel<T>, plan.schedule, plan.kernel.tile_m, epilogue,
                     partials);
     });
   });

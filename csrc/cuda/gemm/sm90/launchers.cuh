@@ -6,12 +6,12 @@
 
 namespace quantops::cuda::gemm::sm90 {
 
-template <Tile Shape>
+template <int TileM>
 void launch_tile(const Launch& launch) {
   const Plan& plan = launch.plan;
   select(InputTypes{}, plan.kernel.dtype, [&]<class T>(T) {
     select(WeightFormats{}, plan.kernel.format, [&]<class Format>(Format) {
-      launch.stream.launch(plan.shape, wgmma_kernel<Shape.m, Shape.n, Dequantizer<T, Format>>, launch.maps,
+      launch.stream.launch(plan.shape, wgmma_kernel<TileM, Dequantizer<T, Format>>, launch.maps,
                            plan.schedule, ScaleSource(launch.gemm),
                            Epilogue<T>(launch.gemm, PairScaling<T, Format>::kWeightFactor), launch.partials);
     });
@@ -20,9 +20,9 @@ void launch_tile(const Launch& launch) {
 
 template <int Index>
 void launch_from(const Launch& launch) {
-  if constexpr (Index < std::ssize(kTiles)) {
-    constexpr Tile kTile = kTiles[Index];
-    kTile == launch.plan.kernel.tile ? launch_tile<kTile>(launch) : launch_from<Index + kParts>(launch);
+  if constexpr (Index < std::ssize(kTileMs)) {
+    constexpr int kTileM = kTileMs[Index];
+    kTileM == launch.plan.kernel.tile_m ? launch_tile<kTileM>(launch) : launch_from<Index + kParts>(launch);
   }
 }
 

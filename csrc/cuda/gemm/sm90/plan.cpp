@@ -21,22 +21,22 @@ bool has_readable_scales(const Gemm& gemm, Format format) {
   if (format == Format::kNvfp4 &&
       (scales.group_stride != 1 || !is_aligned(scales.rows.data, scales.rows.stride, 2)))
     return false;
-  return scales.rows.stride <= INT32_MAX;
+  return at_least(scales.rows.stride, gemm.weights.zero_points.rows.stride) <= UINT32_MAX;
 }
 
 struct Candidate {
-  Tile tile;
+  int tile_m;
   int stages;
   int64_t whole_tiles, split_tiles, split_ctas;
 };
 
 // In microseconds, fitted to an H100 80GB HBM3.
 double expected_time(const Gemm& gemm, const Candidate& candidate, GpuFacts gpu) {
-  const StageLayout layout = {candidate.tile, bits_of(gemm.weights.element)};
+  const StageLayout layout = {candidate.tile_m, bits_of(gemm.weights.element)};
   const double k_tiles = static_cast<double>(ceil_div(gemm.k, layout.tile_k()));
-  const double steps = layout.tile_k() / 16 * (candidate.tile.n / 64);
-  const double k_tile_time = steps * at_least(candidate.tile.m / 2.0 + 4, 44.0) / 1700;
-  const double tile_values = candidate.tile.m * candidate.tile.n;
+  const double steps = layout.tile_k() / 16 * (kTileN / 64);
+  const double k_tile_time = steps * at_least(candidate.tile_m / 2.0 + 4, 44.0) / 1700;
+  const double tile_values = candidate.tile_m * kTileN;
   double time =
       ceil_div(candidate.whole_tiles, gpu.multiprocessors) * (k_tiles * k_tile_time + tile_values / 30000);
   if (candidate.split_tiles == 0) return time;
@@ -56,29 +56,29 @@ std::optional<Candidate> fastest_candidate(const Gemm& gemm, GpuFacts gpu) {
   int fm = 0, fn = 0, fs = 0, fst = 99;  // TUNING
   if (const char* forced = getenv("QUANTOPS_TILE"))
     sscanf(forced, "%d,%d,%d,%d", &fm, &fn, &fs, &fst);  // TUNING
-  for (const Tile tile : kTiles) {
-    const StageLayout layout = {tile, bits_of(gemm.weights.element)};
+  for (const int tile_m : kTileMs) {
+    const StageLayout layout = {tile_m, bits_of(gemm.weights.element)};
     const int stages =
         at_most(gpu.shared_bytes / (layout.bytes() + StageLayout::kBarrierBytes), int{kMostStages});
-    const int64_t tiles = ceil_div(gemm.m, tile.m) * ceil_div(gemm.n, tile.n),
+    const int64_t tiles = ceil_div(gemm.m, tile_m) * ceil_div(gemm.n, kTileN),
                   last_wave = tiles % gpu.multiprocessors;
-    if (stages < kScaleWarps || tiles > INT32_MAX / 2) continue;
+    if (stages < kFewestStages || tiles > INT32_MAX / 2) continue;
     if (fm) {  // TUNING
-      if (tile == Tile{fm, fn})
-        return fs ? Candidate{tile, at_most(stages, fst), tiles - last_wave, last_wave, fs}
-                  : Candidate{tile, at_most(stages, fst), tiles, 0, 0};  // TUNING
-      continue;                                                          // TUNING
+      if (tile_m == fm)
+        return fs ? Candidate{tile_m, at_most(stages, fst), tiles - last_wave, last_wave, fs}
+                  : Candidate{tile_m, at_most(stages, fst), tiles, 0, 0};  // TUNING
+      continue;                                                            // TUNING
     }  // TUNING
-    consider({tile, stages, tiles, 0, 0});
+    consider({tile_m, stages, tiles, 0, 0});
     const int64_t units = last_wave * ceil_div(gemm.k, layout.tile_k());
     if (last_wave == 0 || units * gpu.multiprocessors > kMostSplitProduct) continue;
     // A whole number of CTAs for each tile makes the fewest partial sums, and all of them the shortest
     // shares.
     const int64_t most_ctas = at_most<int64_t>(units, gpu.multiprocessors);
     for (int64_t ctas = 2 * last_wave; ctas < most_ctas; ctas *= 2)
-      consider({tile, stages, tiles - last_wave, last_wave, ctas});
+      consider({tile_m, stages, tiles - last_wave, last_wave, ctas});
     for (const int64_t ctas : {most_ctas / last_wave * last_wave, most_ctas})
-      consider({tile, stages, tiles - last_wave, last_wave, ctas});
+      consider({tile_m, stages, tiles - last_wave, last_wave, ctas});
   }
   return fastest;
 }
@@ -93,14 +93,14 @@ std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu) {
     return std::nullopt;
   const std::optional<Candidate> chosen = fastest_candidate(gemm, gpu);
   if (!chosen) return std::nullopt;
-  const Tile tile = chosen->tile;
-  const StageLayout layout = {tile, bits};
+  const int tile_m = chosen->tile_m;
+  const StageLayout layout = {tile_m, bits};
 
   Schedule schedule = {};
   schedule.m = static_cast<uint32_t>(gemm.m);
   schedule.n = static_cast<uint32_t>(gemm.n);
   schedule.k = static_cast<uint32_t>(gemm.k);
-  schedule.m_tiles = static_cast<uint32_t>(ceil_div(gemm.m, tile.m));
+  schedule.m_tiles = static_cast<uint32_t>(ceil_div(gemm.m, tile_m));
   schedule.k_tiles = static_cast<uint32_t>(ceil_div(gemm.k, layout.tile_k()));
   schedule.ctas = static_cast<uint32_t>(
       at_most<int64_t>(at_least(chosen->whole_tiles, chosen->split_ctas), gpu.multiprocessors));
@@ -114,11 +114,11 @@ std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu) {
   schedule.by_split_units = Divider32(at_least(schedule.split_units, 1u));
 
   const int shared_bytes = chosen->stages * (layout.bytes() + StageLayout::kBarrierBytes);
-  Plan plan = {{tile, gemm.dtype, format}, schedule, {schedule.ctas, kThreads, 1, shared_bytes}};
+  Plan plan = {{tile_m, gemm.dtype, format}, schedule, {schedule.ctas, kThreads, 1, shared_bytes}};
   if (chosen->split_tiles == 0) return plan;
   plan.shape.next_starts_early = true;
-  plan.reduction = LaunchShape{chosen->split_tiles * tile.blocks() * (tile.m / 8), kConsumerThreads};
-  plan.scratch_bytes = (chosen->split_ctas + chosen->split_tiles - 1) * tile.m * tile.n * 4;
+  plan.reduction = LaunchShape{chosen->split_tiles * (tile_m / 8), kConsumerThreads};
+  plan.scratch_bytes = (chosen->split_ctas + chosen->split_tiles - 1) * tile_m * kTileN * 4;
   return plan;
 }
 

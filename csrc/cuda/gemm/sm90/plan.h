@@ -9,7 +9,7 @@
 namespace quantops::cuda::gemm::sm90 {
 
 struct Kernel {
-  Tile tile;
+  int tile_m;
   DType dtype;
   Format format;
 };

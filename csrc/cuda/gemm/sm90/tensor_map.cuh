@@ -3,7 +3,6 @@
 
 #include <cuda.h>
 
-#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
@@ -35,14 +34,12 @@ CUtensorMap tensor_map(const Matrix& matrix, uint32_t box_rows, uint32_t box_col
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrix.columns), static_cast<cuuint64_t>(matrix.rows)};
   const cuuint64_t stride = matrix.rows == 1 ? matrix.columns * sizeof(Element) : matrix.stride;
   const cuuint32_t box[] = {box_columns, box_rows}, element_strides[] = {1, 1};
-  const char* promotion = getenv("QUANTOPS_PROMOTION");  // TUNING
   CUtensorMap map;
   const CUresult status = tensor_map_encoder()(
       &map, sizeof(Element) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
       matrix.data, sizes, &stride, box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE,
       box_columns * sizeof(Element) == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-      promotion ? CUtensorMapL2promotion(atoi(promotion)) : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("the CUDA driver refused a tensor map, with error " + std::to_string(status));
   return map;
