@@ -232,6 +232,17 @@ def test_the_documented_bound_holds_when_all_errors_have_one_sign(device, dtype,
     assert ((quantops.linear(x, q, scale, "fp8", 96) - true).abs() <= allowed * true).all()
 
 
+@each_format
+@pytest.mark.parametrize("tokens", [1, 40, 3000])
+def test_float16_weights_that_round_past_its_range_stay_finite(device, stored, tokens):
+    weight = quantized(torch.full((64, 256), -65000.0, device=device), torch.float16, **STORED[stored])
+    weight = replace(weight, zero_point=None)
+    x = torch.zeros(tokens, 256, dtype=torch.float16, device=device)
+    x[:, 0] = 0.25
+    output = quantops.nn.Linear(weight)(x)
+    assert ((output / -16250 - 1).abs() < 0.26).all()
+
+
 def test_other_threads_never_see_a_flag_change(device):
     flags, linear = torch.backends.cuda.matmul, product("fp8", 200, 64, 1024, torch.bfloat16, device)
     seen = set()

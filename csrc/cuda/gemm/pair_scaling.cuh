@@ -6,11 +6,16 @@
 
 namespace quantops::cuda::gemm {
 
+// Rounding to a code can take a float16 weight past 65504, but not past twice that. So float16 weights are
+// halved.
+template <class T>
+inline constexpr float kHeadroom = T::kId == DType::kF16 ? 0.5f : 1;
+
 // `kWeightFactor` is what the results are larger than the weights by. Eight-bit formats scale in float32.
 template <class T, class Format>
 struct PairScaling {
   using ScaleTypes = List<F32, E8M0>;
-  static constexpr float kWeightFactor = 1;
+  static constexpr float kWeightFactor = kHeadroom<T>;
 };
 
 // FP4 codes arrive with their bits only moved, so as their values times E2M1::kPairScaling.
@@ -39,10 +44,10 @@ template <class T>
 struct PairScaling<T, Mxfp4Format> {
   using ScaleTypes = List<E8M0>;
   static constexpr bool kIsBF16 = T::kId == DType::kBF16;
-  static constexpr float kWeightFactor = 1;
+  static constexpr float kWeightFactor = kHeadroom<T>;
 
   static __device__ __forceinline__ float factor(uint32_t scale, int) {
-    return kIsBF16 ? E8M0::decode(scale) : E8M0::decode(scale) * 0.5f;
+    return kIsBF16 ? E8M0::decode(scale) : E8M0::decode(scale) * (0.5f * kWeightFactor);
   }
 
   static __device__ __forceinline__ uint32_t apply(uint32_t codes, uint32_t factors) {
@@ -51,14 +56,14 @@ struct PairScaling<T, Mxfp4Format> {
   }
 };
 
-// A nibble becomes the lowest bits of a power of two whose last place is 1, and the same with the zero point
-// is taken off.
+// A nibble becomes the lowest bits of a power of two whose last place is kWeightFactor, and the same with the
+// zero point is taken off.
 template <class T>
 struct PairScaling<T, Int4Format> {
   // A scale is rounded to T first. That is within the bound for bfloat16, but float16 lacks the range.
   using ScaleTypes = std::conditional_t<T::kId == DType::kBF16, List<BF16, F16, F32>, List<F16>>;
-  static constexpr float kWeightFactor = 1;
-  static constexpr uint32_t kPower = T::kId == DType::kBF16 ? 0x4300 : 0x6400;
+  static constexpr float kWeightFactor = kHeadroom<T>;
+  static constexpr uint32_t kPower = T::kId == DType::kBF16 ? 0x4300 : 0x6000;
 
   // The scale in the lower half, and in the upper one what to add to a code.
   template <class Scale>

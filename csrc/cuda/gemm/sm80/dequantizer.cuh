@@ -97,7 +97,8 @@ class Dequantizer {
       });
       return pairs;
     } else {
-      const float scale = has_float_scales_ ? from_bits(vector.scales) : E8M0::decode(vector.scales);
+      const float scale =
+          (has_float_scales_ ? from_bits(vector.scales) : E8M0::decode(vector.scales)) * kWeightFactor;
       Floats<8> values =
           Chunk<Element, 8>{{vector.codes.at[2 * fragment], vector.codes.at[2 * fragment + 1]}}.widen();
       for (float& value : values.at) value *= scale;

@@ -29,7 +29,7 @@ struct Dequantizer {
   template <class Scale>
   static __device__ __forceinline__ uint32_t scale_word(uint32_t stored, uint32_t zero_point) {
     if constexpr (Element::kBits == 8) {
-      return to_bits(Scale::decode(stored));
+      return to_bits(Scale::decode(stored) * Scaling::kWeightFactor);
     } else if constexpr (kIsInt4) {
       return Scaling::template word<Scale>(stored, zero_point);
     } else if constexpr (kIsNvfp4) {

@@ -8,11 +8,6 @@
 
 namespace quantops::cuda::gemm::sm90 {
 
-// Large tiles take every register, and move most to the consumers. Small ones leave room for the next kernel
-// to start.
-inline constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
-constexpr bool moves_registers(int tile_m) { return tile_m > 128; }
-
 template <int TileM, class Weights, class Ring>
 __device__ __forceinline__ void consume(const Schedule& schedule, const ScaleSource& scales,
                                         const Epilogue<typename Weights::Value>& epilogue, float4* partials,

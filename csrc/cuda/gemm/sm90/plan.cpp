@@ -58,8 +58,8 @@ std::optional<Candidate> fastest_candidate(const Gemm& gemm, GpuFacts gpu) {
     sscanf(forced, "%d,%d,%d,%d", &fm, &fn, &fs, &fst);  // TUNING
   for (const int tile_m : kTileMs) {
     const StageLayout layout = {tile_m, bits_of(gemm.weights.element)};
-    const int stages =
-        at_most(gpu.shared_bytes / (layout.bytes() + StageLayout::kBarrierBytes), int{kMostStages});
+    const int stages = at_most(gpu.shared_bytes / (layout.bytes() + StageLayout::kBarrierBytes),
+                               fst != 99 ? 12 : int{kMostStages});
     const int64_t tiles = ceil_div(gemm.m, tile_m) * ceil_div(gemm.n, kTileN),
                   last_wave = tiles % gpu.multiprocessors;
     if (stages < kFewestStages || tiles > INT32_MAX / 2) continue;

@@ -61,7 +61,8 @@ __device__ __forceinline__ void load_scales(const Schedule& schedule, const Scal
                                             Pipeline<Layout.bytes()> pipeline) {
   using Stored = typename Weights::template StoredScales<Scale>;
   constexpr int kRowWords = Layout.words_per_row(), kRowsAtOnce = kScaleThreads / kRowWords;
-  constexpr int kRows = ceil_div(kTileN, kRowsAtOnce), kKTiles = Weights::kIsInt4 ? 2 : 4;
+  constexpr int kRows = ceil_div(kTileN, kRowsAtOnce),
+                kKTiles = (moves_registers(Layout.tile_m) ? 4 : 8) / (Weights::kIsInt4 ? 2 : 1);
   const uint32_t thread = threadIdx.x - (kThreads - kScaleThreads),
                  last_k = (schedule.k - 1) / Layout.kWordK * Layout.kWordK;
   const bool has_last_row = (kRows - 1) * kRowsAtOnce + thread / kRowWords < kTileN;

@@ -39,7 +39,7 @@ CUtensorMap tensor_map(const Matrix& matrix, uint32_t box_rows, uint32_t box_col
       &map, sizeof(Element) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
       matrix.data, sizes, &stride, box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE,
       box_columns * sizeof(Element) == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("the CUDA driver refused a tensor map, with error " + std::to_string(status));
   return map;

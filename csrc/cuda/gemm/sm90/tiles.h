@@ -10,12 +10,18 @@ inline constexpr int kConsumerThreads = 2 * kWarpgroupThreads,
                      kThreads = kConsumerThreads + kWarpgroupThreads;
 // The producer warpgroup's first warp issues TMA, and the others load scales.
 inline constexpr int kScaleThreads = 96;
-inline constexpr int kFewestStages = 2, kMostStages = 12;
+// A load of scales queues behind every stage in flight, so more stages are slower.
+inline constexpr int kFewestStages = 2, kMostStages = 6;
 
 // A CTA's tile of the output. Each consumer warpgroup has 64 of its rows of weights. Twice as many were no
 // faster.
 inline constexpr int kTileN = 128;
 inline constexpr int kTileMs[] = {32, 64, 96, 128, 160, 192, 256};
+
+// Large tiles take every register, and move most to the consumers. Small ones leave room for the next kernel
+// to start.
+inline constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+constexpr bool moves_registers(int tile_m) { return tile_m >= 128; }
 
 // A K tile is 64 bytes of a row's codes. A stage holds one: x in boxes of 64 columns, then the codes, then a
 // word for the scales of each 32 weights.
