@@ -86,7 +86,7 @@ void check_zero_point(const Call& call, const FormatSpec& format, const Tensor* 
   if (format.element != DType::kUInt4)
     call.fail("expected no zero_point for format '", format.name, "', got a tensor");
   check_dtype(call, "zero_point", zero_point->scalar_type(), {at::kByte});
-  check_shape(call, "zero_point", *zero_point, scale.sym_sizes());
+  check_shape(call, "zero_point, like scale,", *zero_point, scale.sym_sizes());
 }
 
 Stored::Stored(const Call& call, const Tensor& q, const Tensor& scale, const Groups& groups)
