@@ -71,9 +71,9 @@ def formula(call, inputs):
         return rope_formula("q", given), rope_formula("k", given)
     if call.operator == "linear":
         stored = [given[name] for name in ("q", "scale", "format")]
-        weight = quantops.Quantized(
-            *stored, 16 if stored[2] == "nvfp4" else 128, given["tile_rows"], "row", given["global_scale"]
-        )
+        group_size = given["group_size"] or (16 if stored[2] == "nvfp4" else 128)
+        others = {name: given[name] for name in ("tile_rows", "global_scale", "zero_point")}
+        weight = quantops.Quantized(*stored, group_size, **others)
         return (functional.linear(x, weight.dequantize(torch.float32).to(x.dtype), given["bias"]),)
     if "size" in given:
         matrix = x.new_ones(1, 1)
