@@ -1,4 +1,4 @@
-"""Each kernel of the GEMM family meets `linear`'s bound, however its work is shared out, and repeats to the bit."""
+"""Each GEMM kernel meets `linear`'s bound, however its work is shared out, and repeats to the bit."""
 
 import itertools
 import re
@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from quantops import _info
-from tests.operators.test_linear import HALVES, check_bound, each_format, product
 from tests.support.asserts import assert_same_bytes
+from tests.support.linears import HALVES, check_bound, each_format, gemm
 from tests.support.plans import kernels_in, launched_as_for, plan_of
 
 # With few multiprocessors, small matrices reach the tiles and the waves that large ones do on a real GPU.
 GPUS = [{"multiprocessors": count, "code_path": path} for path in (90, 80) for count in (1, 5)]
-SHAPES = list(itertools.product((3, 13, 30, 60, 90, 125, 190, 250), (122, 250)))
+SHAPES = list(itertools.product((3, 13, 30, 60, 90, 125, 150, 190, 250), (122, 250)))
 K = 704
 KERNELS = {
     (format, dtype): {
@@ -29,7 +29,7 @@ KERNELS = {
 def test_every_kernel_is_reached_and_right(device, format, dtype):
     left = set(KERNELS[format, dtype])
     for gpu, (m, n) in itertools.product(GPUS, SHAPES):
-        linear = product(format, m, n, K, dtype, device, dtype)
+        linear = gemm(format, m, n, K, dtype, device, dtype)
         if reached := left & set(kernels_in(plan_of(linear, **gpu))):
             left -= reached
             with launched_as_for(**gpu):
@@ -53,12 +53,14 @@ SCHEDULES = {
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    ("stored", "dtype"), [("nvfp4", torch.bfloat16), ("fp8 tiles", torch.float16)], ids=str
+    ("stored", "dtype"),
+    [("nvfp4", torch.bfloat16), ("fp8 tiles", torch.float16), ("int4 with zero points", torch.bfloat16)],
+    ids=str,
 )
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_each_schedule(device, stored, dtype, schedule):
     multiprocessors, m, n, k, is_meant = SCHEDULES[schedule]
-    linear = product(stored, m, n, k, dtype, device, torch.float32)
+    linear = gemm(stored, m, n, k, dtype, device, torch.float32)
     assert is_meant(*split_of(plan_of(linear, multiprocessors=multiprocessors)))
     with launched_as_for(multiprocessors=multiprocessors):
         check_bound(linear)
@@ -68,7 +70,7 @@ def test_each_schedule(device, stored, dtype, schedule):
 @pytest.mark.parametrize("code_path", [80, 90])
 @pytest.mark.parametrize("m", [17, 100, 300])
 def test_the_k_of_gpt_oss_is_on_the_fast_path(device, stored, code_path, m):
-    linear = product(stored, m, 130, 2880, torch.bfloat16, device)
+    linear = gemm(stored, m, 130, 2880, torch.bfloat16, device)
     if code_path == 90:
         assert plan_of(linear)[0].startswith("GEMM by wgmma")
     with launched_as_for(code_path=code_path):
@@ -78,7 +80,7 @@ def test_the_k_of_gpt_oss_is_on_the_fast_path(device, stored, code_path, m):
 @pytest.mark.cuda
 @pytest.mark.parametrize("m", [1, 48, 200, 1000])
 def test_two_streams_and_replayed_graphs_repeat_to_the_bit(m):
-    linears = [product(stored, m, 1536, 4096, torch.bfloat16, "cuda") for stored in ("nvfp4", "fp8")]
+    linears = [gemm(stored, m, 1536, 4096, torch.bfloat16, "cuda") for stored in ("nvfp4", "int4")]
     expected = [linear.run()[0] for linear in linears]
     streams = [torch.cuda.Stream() for _ in linears]
 

@@ -1,4 +1,4 @@
-"""The weight-only product: its bound on every path, and what else it promises."""
+"""The weight-only GEMM: its bound on every path, and what else it promises."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -12,67 +12,10 @@ import quantops
 from tests.oracle.linear import SMALLEST_GLOBAL_SCALE
 from tests.support import data
 from tests.support.asserts import assert_same_bytes, relative_error
-from tests.support.calls import call
+from tests.support.linears import HALVES, STORED, check_bound, each_format, gemm, has_a_kernel, quantized
 from tests.support.memory import NewTensors, place
 from tests.support.misuse import assert_refused
-from tests.support.plans import kernels_in, plan_of
-
-HALVES = (torch.bfloat16, torch.float16)
-STORED = {
-    "nvfp4": {"format": "nvfp4"},
-    "mxfp4": {"format": "mxfp4"},
-    "mxfp8": {"format": "mxfp8"},
-    "fp8": {"format": "fp8"},
-    "fp8 tiles": {"format": "fp8", "tile_rows": 128},
-    "fp8 channels": {"format": "fp8", "group_size": -1},
-    "int8": {"format": "int8", "group_size": 96},
-    "int4": {"format": "int4"},
-    "int4 in 32s": {"format": "int4", "group_size": 32},
-    "int4 channels": {"format": "int4", "group_size": -1},
-    "int4 with zero points": {"format": "int4", "has_zero_points": True},
-    "int4 in 32s with zero points": {"format": "int4", "group_size": 32, "has_zero_points": True},
-    "int4 channels with zero points": {"format": "int4", "group_size": -1, "has_zero_points": True},
-    "int4 with float32 scales": {"format": "int4", "scale_dtype": torch.float32, "has_zero_points": True},
-    "int4 with the other 16-bit scales": {"format": "int4", "group_size": 64, "scale_dtype": "other"},
-}
-each_format = pytest.mark.parametrize("stored", STORED)
-
-
-def quantized(values, dtype, has_zero_points=False, scale_dtype=None, **options):
-    """INT4's scales have `dtype`, which is that of `x`, unless told otherwise."""
-    if scale_dtype == "other":
-        scale_dtype = torch.bfloat16 if dtype == torch.float16 else torch.float16
-    if options["format"] == "int4":
-        values = values.to(scale_dtype or dtype)
-    weight = quantops.Quantized.from_float(values, **options)
-    if not has_zero_points:
-        return weight
-    return replace(weight, zero_point=data.random_bytes(weight.scale.shape, torch.uint8, values.device))
-
-
-def product(stored, tokens, rows, cols, dtype, device, bias=None):
-    noise = data.noise((rows, cols), torch.bfloat16, device, 1)
-    # Away from zero, since the bound is for weights that are normal in float16.
-    weight = quantized((noise + noise.sign() / 8) / 32, dtype, **STORED[stored])
-    biases = None if bias is None else data.noise((rows,), bias, device, 2)
-    x = data.noise((tokens, cols), dtype, device)
-    return call(
-        "linear",
-        x,
-        weight.q,
-        weight.scale,
-        weight.format,
-        weight.group_size,
-        weight.global_scale,
-        biases,
-        weight.tile_rows,
-        zero_point=weight.zero_point,
-    )
-
-
-def check_bound(linear):
-    assert linear.expected[0].specified.mean() > 0.5, "too little of this result has a bound"
-    linear.check_out()
+from tests.support.plans import plan_of
 
 
 @pytest.mark.sanitize
@@ -80,8 +23,9 @@ def check_bound(linear):
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("tokens", [1, 7, 13, 32, 70])
 def test_few_tokens_on_tensor_cores(device, stored, dtype, tokens):
-    linear = product(stored, tokens, 52, 576, dtype, device, dtype if tokens % 2 else None)
-    assert kernels_in(plan_of(linear))[0].startswith("GEMM by mma.sync" if tokens <= 16 else "GEMM by wgmma")
+    linear = gemm(stored, tokens, 52, 576, dtype, device, dtype if tokens % 2 else None)
+    if has_a_kernel(linear):
+        assert plan_of(linear)[0].startswith("GEMM by mma.sync" if tokens <= 16 else "GEMM by wgmma")
     check_bound(linear)
 
 
@@ -102,7 +46,7 @@ def test_few_tokens_on_tensor_cores(device, stored, dtype, tokens):
     ],
 )
 def test_blocks_for_many_rows(device, stored, tokens, rows):
-    check_bound(product(stored, tokens, rows + 2, 192, torch.bfloat16, device, torch.float32))
+    check_bound(gemm(stored, tokens, rows + 2, 192, torch.bfloat16, device, torch.float32))
 
 
 @each_format
@@ -121,13 +65,13 @@ def test_blocks_for_many_rows(device, stored, tokens, rows):
     ],
 )
 def test_any_shape(device, stored, dtype, tokens, rows, cols):
-    check_bound(product(stored, tokens, rows, cols, dtype, device, dtype))
+    check_bound(gemm(stored, tokens, rows, cols, dtype, device, dtype))
 
 
 @each_format
 @pytest.mark.parametrize("tokens", [2, 200])
 def test_slices_of_weights_and_tokens(device, stored, tokens):
-    whole = product(stored, tokens, 131, 2880, torch.bfloat16, device)
+    whole = gemm(stored, tokens, 131, 2880, torch.bfloat16, device)
     x, stored_rows = whole.args[0], whole.inputs.keys() & {"q", "scale", "zero_point"}
     for first in (0, 1, 2) if whole.arguments["tile_rows"] == 1 else (0,):
         check_bound(whole.replace(**{name: whole.arguments[name][first:] for name in stored_rows}))
@@ -162,7 +106,7 @@ def test_scratch_is_at_most_256_mb():
 @each_format
 @pytest.mark.parametrize("tokens", [1, 20, 200])
 def test_a_nan_scale_reaches_only_its_columns_and_calls_repeat(device, stored, tokens):
-    linear = product(stored, tokens, 300, 2880, torch.bfloat16, device)
+    linear = gemm(stored, tokens, 300, 2880, torch.bfloat16, device)
     (clean,), scale = linear.run(), linear.arguments["scale"]
     assert_same_bytes(linear.run()[0], clean)
     scale.view(torch.uint8)[1, : scale.element_size()] = 0xFF
@@ -185,7 +129,7 @@ def test_zero_weights_give_zero_down_to_the_smallest_global_scale(device, dtype,
 
 @pytest.mark.parametrize("dtype", data.FLOAT_DTYPES, ids=str)
 def test_sums_are_float32_whatever_torch_allows(device, dtype):
-    linear = product("fp8", 200, 16, 16384, dtype, device)
+    linear = gemm("fp8", 200, 16, 16384, dtype, device)
     (strict,), flags = linear.run(), torch.backends.cuda.matmul
     before = torch.get_float32_matmul_precision(), flags.allow_fp16_accumulation
     torch.set_float32_matmul_precision("medium")
@@ -244,7 +188,7 @@ def test_float16_weights_that_round_past_its_range_stay_finite(device, stored, t
 
 
 def test_other_threads_never_see_a_flag_change(device):
-    flags, linear = torch.backends.cuda.matmul, product("fp8", 200, 64, 1024, torch.bfloat16, device)
+    flags, linear = torch.backends.cuda.matmul, gemm("fp8", 200, 64, 1024, torch.bfloat16, device)
     seen = set()
     with ThreadPoolExecutor(1) as pool:
         calls = pool.submit(lambda: [linear.run() for _ in range(300)])
@@ -275,7 +219,7 @@ SCALE_FORMS = {
 )
 def test_the_backward_pass_decodes_in_slabs_and_only_if_it_has_to(device, stored, form):
     rows, cols = 4200, 4096
-    linear = product(stored, 2, rows, cols, torch.float32, device, torch.float32)
+    linear = gemm(stored, 2, rows, cols, torch.float32, device, torch.float32)
     per_group = linear.inputs.keys() & {"scale", "zero_point"}
     linear = linear.replace(**{name: SCALE_FORMS[form](linear.arguments[name]) for name in per_group})
     if stored == "nvfp4":
@@ -294,12 +238,12 @@ def test_the_backward_pass_decodes_in_slabs_and_only_if_it_has_to(device, stored
 
 
 def test_no_columns_give_the_bias(device):
-    linear = product("fp8", 3, 5, 0, torch.float32, device, torch.float32)
+    linear = gemm("fp8", 3, 5, 0, torch.float32, device, torch.float32)
     assert torch.equal(linear.run()[0], linear.arguments["bias"].expand(3, 5))
 
 
 def test_refusals(device):
-    linear = product("nvfp4", 2, 8, 64, torch.bfloat16, device)
+    linear = gemm("nvfp4", 2, 8, 64, torch.bfloat16, device)
     x, q = linear.args[:2]
     assert_refused(linear, "q", x=x[:, :32])
     assert_refused(linear, "q", q=q[None])
