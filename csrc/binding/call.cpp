@@ -68,6 +68,10 @@ const Tensor* Call::tensor_at(size_t argument) const {
   return value.isTensor() && value.toTensor().defined() ? &value.toTensor() : nullptr;
 }
 
+const Tensor* Call::buffer_of(size_t result) const {
+  return allocates() ? nullptr : tensor_at(std::countr_zero(buffer_mask_) + result);
+}
+
 void Call::fail_with(const std::string& message) const { TORCH_CHECK(false, schema_.name(), ": ", message); }
 
 // Real tensors skip the dispatcher, which would cost more than the rest of a small call.

@@ -45,6 +45,9 @@ class Call final : public Runtime {
                                const SymInt& storage_size, ScalarType dtype);
 
   bool allocates() const { return buffer_mask_ == 0; }
+  // The caller's buffer for a result, not yet checked, or null. It is for a result that can have several
+  // dtypes.
+  const Tensor* buffer_of(size_t result) const;
 
   // Ends the checks. False when there is nothing to run: on Meta, or when every result is empty.
   bool start();

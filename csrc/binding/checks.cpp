@@ -113,6 +113,11 @@ int64_t checked_size(const Call& call, std::string_view name, int64_t size) {
   return std::min(size, int64_t{1} << 56);
 }
 
+float rounded_to(ScalarType dtype, float value) {
+  if (dtype == at::kBFloat16) return BF16::decode(BF16::encode(value));
+  return dtype == at::kHalf ? F16::decode(F16::encode(value)) : value;
+}
+
 float to_float32(double value) {
   // C++ leaves the cast undefined for what rounds to Inf.
   constexpr double kRoundsToInfinity = 0x1.FFFFFFp127;

@@ -54,6 +54,8 @@ void check_side_operand(const Call& call, std::string_view name, const Tensor* t
 int64_t checked_size(const Call& call, std::string_view name, int64_t size);
 float checked_non_negative(const Call& call, std::string_view name, double value);
 float to_float32(double value);
+// The nearest value of a float dtype.
+float rounded_to(ScalarType dtype, float value);
 
 // The id of the list's member that has this name.
 template <class... Types>

@@ -20,12 +20,23 @@ void check_ids(const Call& call, std::string_view name, const Tensor& ids, const
     call.fail("expected ", name, " to have ", needed, " or more elements, got ", count);
 }
 
-void check_row_counts(const Call& call, const Tensor* row_counts, const Tensor& x) {
+void check_row_counts(const Call& call, const Tensor* row_counts, const Tensor& x, std::string_view name,
+                      std::string_view x_name) {
   if (row_counts == nullptr) return;
-  check_integers(call, "row_counts", *row_counts);
+  check_integers(call, name, *row_counts);
   if (x.dim() != 3)
-    call.fail("expected x to be [experts, rows, width] with row_counts, got shape ", x.sym_sizes());
-  check_shape(call, "row_counts", *row_counts, {x.sym_size(0)});
+    call.fail("expected ", x_name, " to be [experts, rows, width] with ", name, ", got shape ",
+              x.sym_sizes());
+  check_shape(call, name, *row_counts, {x.sym_size(0)});
+}
+
+void SortedRows::check(const Call& call, const Tensor& x) const {
+  check_ids(call, "sorted_token_ids", *token_ids, x, 1);
+  if (used_rows == nullptr)
+    call.fail("expected num_tokens_post_padded to be a tensor with sorted_token_ids, got None");
+  check_integers(call, "num_tokens_post_padded", *used_rows);
+  if (!holds(used_rows->sym_numel().sym_eq(1)))
+    call.fail("expected num_tokens_post_padded to have 1 element, got shape ", used_rows->sym_sizes());
 }
 
 RowMask as_row_mask(Call& call, const Skipping& skipping) {

@@ -1,4 +1,4 @@
-// Activation functions. Each is x times a factor in [0, 1] whose absolute error is under 2^-20.
+// Activation functions. Each is a factor in [0, 1] whose absolute error is under 2^-20, or x times one.
 #pragma once
 
 #include "quantops/bits.h"
@@ -49,23 +49,29 @@ QUANTOPS_INLINE float times_logistic(float x, float exponent) {
 
 inline constexpr double kLog2E = 1.4426950408889634;
 
-enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kRelu2, kSwigluOai, kSwigluOaiApart };
+enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kRelu2, kSwigluOai, kSwigluOaiApart, kSigmoid };
 
 // How a gated activation finds its second operand. The default is the second half of the row.
 struct HalvesGating {
   static constexpr bool kInterleaved = false;
-  static QUANTOPS_INLINE float factor(float up) { return up; }
+  static QUANTOPS_INLINE constexpr float factor(float up) { return up; }
 };
+
+// Short chunks are padded with zeros. Unless a function declares that it keeps them, they are zeroed again.
+template <class Function>
+concept KeepsZero = Function::kKeepsZero;
 
 struct Silu : HalvesGating {
   static constexpr Activation kId = Activation::kSilu;
   static constexpr const char* kName = "silu";
+  static constexpr bool kKeepsZero = true;
   static QUANTOPS_INLINE float apply(float x) { return times_logistic(x, x * float(-kLog2E)); }
 };
 
 struct Gelu : HalvesGating {
   static constexpr Activation kId = Activation::kGelu;
   static constexpr const char* kName = "gelu";
+  static constexpr bool kKeepsZero = true;
 
   // A minimax fit of log2 of the normal distribution's tail, good to 3.3e-7 in the tail itself.
   // It falls for ever, so large inputs need no clamp.
@@ -84,6 +90,7 @@ struct Gelu : HalvesGating {
 struct GeluTanh : HalvesGating {
   static constexpr Activation kId = Activation::kGeluTanh;
   static constexpr const char* kName = "gelu_tanh";
+  static constexpr bool kKeepsZero = true;
 
   static QUANTOPS_INLINE float apply(float x) {
     constexpr double kLinear = -2 * 0.7978845608028654 * kLog2E;
@@ -94,6 +101,7 @@ struct GeluTanh : HalvesGating {
 struct Relu2 {
   static constexpr Activation kId = Activation::kRelu2;
   static constexpr const char* kName = "relu2";
+  static constexpr bool kKeepsZero = true;
 
   static QUANTOPS_INLINE float apply(float x) {
     const float positive = at_least(x, 0.0f);
@@ -101,13 +109,26 @@ struct Relu2 {
   }
 };
 
+struct Sigmoid : HalvesGating {
+  static constexpr Activation kId = Activation::kSigmoid;
+  static constexpr const char* kName = "sigmoid";
+
+  static QUANTOPS_INLINE float apply(float x) {
+#if defined(__CUDA_ARCH__)
+    return approximate_inverse(1.0f + approximate_exp2(x * float(-kLog2E)));
+#else
+    return times_logistic(x != x ? x : 1.0f, x * float(-kLog2E));  // the host's exp2 loses a NaN
+#endif
+  }
+};
+
 // gpt-oss: gates in even columns, `up` in odd ones.
 struct SwigluOai {
   static constexpr Activation kId = Activation::kSwigluOai;
   static constexpr const char* kName = "swiglu_oai";
-  static constexpr bool kInterleaved = true;
+  static constexpr bool kKeepsZero = true, kInterleaved = true;
   static QUANTOPS_INLINE float apply(float x) { return times_logistic(x, x * float(-1.702 * kLog2E)); }
-  static QUANTOPS_INLINE float factor(float up) { return up + 1.0f; }
+  static QUANTOPS_INLINE constexpr float factor(float up) { return up + 1.0f; }
 };
 
 // The same with `up` in a tensor of its own.
@@ -116,8 +137,14 @@ struct SwigluOaiApart : SwigluOai {
   static constexpr bool kInterleaved = false;
 };
 
-using Activations = List<Silu, Gelu, GeluTanh, Relu2>;
-using GatedActivations = List<Silu, Gelu, GeluTanh, SwigluOai>;
+using Activations = List<Silu, Gelu, GeluTanh, Relu2, Sigmoid>;
+using GatedActivations = List<Silu, Gelu, GeluTanh, SwigluOai, Sigmoid>;
+// Those that can gate a norm's output.
+using OutputActivations = List<Silu, Sigmoid>;
+
+// Whether a gated activation is a plain one times `up`, so that the plain one can be rounded first.
+template <class Function>
+concept IsPlainProduct = std::is_base_of_v<HalvesGating, Function>;
 
 template <class... Named>
 List<Named..., SwigluOaiApart> with_unnamed_gatings(List<Named...>);

@@ -73,6 +73,7 @@ struct Gated {
   int64_t up_offset;
   Activation function;
   std::optional<float> limit;
+  bool rounds_activation = false;  // to the job's 16-bit dtype, before the product
 
   void operands(int bits, auto& visit) {
     Rows up = x;
@@ -91,7 +92,8 @@ struct GatedResidual {
 };
 
 // (n * (weight + weight_offset) + bias) * (1 + mod_scale) + mod_shift, in which absent operands drop out.
-// `n` is the norm of `x`, or of residual + x * gate, which is also written to `sum`.
+// `n` is the norm of `x`, or of residual + x * gate, which is also written to `sum`. Without a residual, all
+// that can be multiplied by output_activation(output_gate).
 struct Norm {
   static constexpr bool kIsElementwise = false;
   Rows x, residual, sum;
@@ -100,16 +102,20 @@ struct Norm {
   float eps = 0;
   float weight_offset = -0.0f;  // which changes no weight, not even -0
   bool centers = false;         // a layer norm, and not an RMS norm
+  Activation output_activation = Silu::kId;
+  Rows output_gate;
 
   bool adds() const { return sum.data != nullptr; }
-  // Whether it is an RMS norm with a weight, and at most an offset besides.
+  QUANTOPS_INLINE bool gates_output() const { return output_gate.data != nullptr; }
+  // Whether it is an RMS norm with a weight, and at most an offset and an output gate besides.
   bool only_weighs() const {
     return weight.is_present() && !centers && !gate.is_present() && !bias.is_present() &&
            !mod_scale.is_present() && !mod_shift.is_present();
   }
 
   void operands(int bits, auto& visit) {
-    visit(x, bits), visit(residual, bits_of(sum_dtype)), visit(sum, bits_of(sum_dtype));
+    visit(x, bits), visit(output_gate, bits);
+    visit(residual, bits_of(sum_dtype)), visit(sum, bits_of(sum_dtype));
     for (Broadcast* operand : {&gate, &weight, &bias, &mod_scale, &mod_shift}) visit(*operand);
   }
 };

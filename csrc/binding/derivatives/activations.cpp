@@ -14,6 +14,10 @@ namespace {
 std::pair<Tensor, Tensor> differentiate(std::string_view activation, const Tensor& x,
                                         const Tensor& gradient) {
   if (activation == Relu2::kName) return {x.relu().square(), gradient * x.relu() * 2};
+  if (activation == Sigmoid::kName) {
+    const Tensor logistic = x.sigmoid();
+    return {logistic, gradient * logistic * x.neg().sigmoid()};  // 1 - logistic would cancel
+  }
   // Beyond this every slope is 0 or 1 in float32, and far beyond it the formulas multiply Inf by 0.
   constexpr double kSaturated = 128;
   const Tensor bounded = x.clamp(-kSaturated, kSaturated);
@@ -107,6 +111,11 @@ void differentiate_gated(Backward& backward, std::string_view input, std::string
 
 }  // namespace
 
+std::pair<Tensor, Tensor> activation_and_gradient(std::string_view activation, const Tensor& x,
+                                                  const Tensor& gradient) {
+  return differentiate(activation, x, gradient);
+}
+
 void act_derivative(Backward& backward) {
   differentiate_activation(backward, "x", backward["activation"].toStringView());
 }
@@ -114,8 +123,10 @@ void act_derivative(Backward& backward) {
 void relu2_derivative(Backward& backward) { differentiate_activation(backward, "input", Relu2::kName); }
 
 void act_and_mul_derivative(Backward& backward) {
-  differentiate_gated(backward, "x", backward["activation"].toStringView(),
-                      backward["limit"].toOptional<double>());
+  std::optional<double> limit = backward["limit"].toOptional<double>();
+  if (limit && backward["round_activation"].toBool())
+    limit = rounded_to(backward.tensor("x").scalar_type(), to_float32(*limit));
+  differentiate_gated(backward, "x", backward["activation"].toStringView(), limit);
 }
 
 void named_gated_derivative(Backward& backward, std::string_view activation) {

@@ -16,6 +16,10 @@ inline Tensor times(const Tensor& values, const Tensor& factor) {
   return factor.defined() ? values * factor : values;
 }
 
+// f(x), and the gradient times f'(x), for float32 tensors.
+std::pair<Tensor, Tensor> activation_and_gradient(std::string_view activation, const Tensor& x,
+                                                  const Tensor& gradient);
+
 // Through the dispatcher, so that the call is traced and differentiated as an ATen operator is.
 inline Tensor call_operator(const char* name, torch::jit::Stack arguments) {
   c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);

@@ -20,13 +20,25 @@ Tensor rows_before_norm(const Backward& backward) {
 Tensor differentiate_output(Backward& backward, bool centers) {
   const Normalized normalized(rows_before_norm(backward), backward["eps"].toDouble(), centers);
   const Tensor weight = offset_weight(backward, "weight"), bias = as_vector(backward.tensor("bias"));
-  const Tensor mod_scale = widened(backward.tensor("mod_scale")), gradient = widened(backward.gradient());
+  const Tensor mod_scale = widened(backward.tensor("mod_scale"));
+  const auto affine = [&] {
+    const Tensor scaled = times(normalized.values, weight);
+    return bias.defined() ? scaled + bias : scaled;
+  };
+  Tensor gradient = widened(backward.gradient());
+  if (const Tensor gate = backward.tensor("output_gate"); gate.defined()) {
+    const auto gated =
+        activation_and_gradient(backward["output_activation"].toStringView(), widened(gate), gradient);
+    backward.give("output_gate", [&] {
+      const Tensor scaled = mod_scale.defined() ? affine() * (mod_scale + 1) : affine();
+      const Tensor shift = backward.tensor("mod_shift");
+      return gated.second * (shift.defined() ? scaled + widened(shift) : scaled);
+    });
+    gradient = gradient * gated.first;
+  }
   const Tensor to_affine = mod_scale.defined() ? gradient * (mod_scale + 1) : gradient;
   backward.give("mod_shift", [&] { return gradient; });
-  backward.give("mod_scale", [&] {
-    const Tensor scaled = times(normalized.values, weight);
-    return gradient * (bias.defined() ? scaled + bias : scaled);
-  });
+  backward.give("mod_scale", [&] { return gradient * affine(); });
   backward.give("bias", [&] { return to_affine; });
   backward.give("weight", [&] { return to_affine * normalized.values; });
   const bool needs_rows = backward.needs("x") || backward.needs("residual") || backward.needs("gate");

@@ -40,38 +40,15 @@ void act_quantize(Call& call, const Tensor& x, std::string_view name, FormatArgu
   sink.run(job);
 }
 
-// SGLang's description of rows that were sorted by expert and padded.
-struct SortedRows {
-  static constexpr const char* kKeywords =
-      "Tensor? sorted_token_ids=None, Tensor? num_tokens_post_padded=None, SymInt num_valid_tokens=0";
-
-  static SortedRows unbox(ArgumentReader& reader) {
-    return {reader.keyword<const Tensor*>(), reader.keyword<const Tensor*>(), reader.keyword<SymInt>()};
-  }
-
-  void check(const Call& call, const Tensor& x) const {
-    check_ids(call, "sorted_token_ids", *token_ids, x, 1);
-    if (used_rows == nullptr)
-      call.fail("expected num_tokens_post_padded to be a tensor with sorted_token_ids, got None");
-    check_integers(call, "num_tokens_post_padded", *used_rows);
-    if (!holds(used_rows->sym_numel().sym_eq(1)))
-      call.fail("expected num_tokens_post_padded to have 1 element, got shape ", used_rows->sym_sizes());
-  }
-
-  const Tensor* token_ids = nullptr;
-  const Tensor* used_rows = nullptr;
-  SymInt tokens = 0;
-};
-
 struct Gating {
   static constexpr const char* kSchema =
       "float? limit=None, Tensor? expert_ids=None, int expert_step=1, Tensor? row_counts=None";
 
-  static constexpr const char* kKeywords = "Tensor? up=None";
+  static constexpr const char* kKeywords = "Tensor? up=None, bool round_activation=False";
 
   static Gating unbox(ArgumentReader& reader) {
-    return {reader.next<std::optional<double>>(), reader.next<const Tensor*>(), reader.next<int64_t>(),
-            reader.next<const Tensor*>(), reader.keyword<const Tensor*>()};
+    return {reader.next<std::optional<double>>(), reader.next<const Tensor*>(),    reader.next<int64_t>(),
+            reader.next<const Tensor*>(),         reader.keyword<const Tensor*>(), reader.keyword<bool>()};
   }
 
   std::optional<double> limit;
@@ -79,6 +56,7 @@ struct Gating {
   int64_t expert_step;
   const Tensor* row_counts = nullptr;
   const Tensor* up = nullptr;
+  bool round_activation = false;
   SortedRows sorted = {};
 };
 
@@ -95,6 +73,14 @@ class GatedActivation {
       check_shape(call, "up", *gating.up, x.sym_sizes());
     }
     if (gating.limit) limit_ = checked_non_negative(call, "limit", *gating.limit);
+    if (gating.round_activation) {
+      select(GatedActivations{}, activation, [&]<class Function>(Function) {
+        if (!IsPlainProduct<Function>)
+          call.fail("expected an activation that act takes with round_activation, got '", Function::kName,
+                    "'");
+      });
+      if (limit_) limit_ = rounded_to(x.scalar_type(), *limit_);  // as torch's clamp does
+    }
     gating_.expert_step = checked_size(call, "expert_step", gating.expert_step);
     if (gating.expert_ids != nullptr)
       check_ids(call, "expert_ids", *gating.expert_ids, x, gating_.expert_step);
@@ -104,19 +90,19 @@ class GatedActivation {
 
   Shape shape() const { return gating_.up ? shape_of(x_) : with_last(x_.sym_sizes(), x_.sym_size(-1) / 2); }
 
-  void store() const { run(StoreSink(call_, shape(), x_.scalar_type(), InPlace::kNo)); }
+  void store() const { run(StoreSink(call_, shape(), x_.scalar_type(), InPlace::kYes)); }
 
   template <class Sink>
   void run(const Sink& sink) const {
     if (!call_.start()) return;
     Job job = job_over(x_);
-    if (gating_.up == nullptr) {
-      job.cols /= 2;
-      job.producer = producers::Gated{as_rows(call_, x_, Access::kRead), job.cols * x_.element_size(),
-                                      activation_, limit_};
-    } else {
-      job.producer = apart(*gating_.up);
-    }
+    if (gating_.up == nullptr) job.cols /= 2;
+    producers::Gated gated = gating_.up != nullptr
+                                 ? apart(*gating_.up)
+                                 : producers::Gated{as_rows(call_, x_, Access::kRead),
+                                                    job.cols * x_.element_size(), activation_, limit_};
+    gated.rounds_activation = gating_.round_activation && job.dtype != DType::kF32;
+    job.producer = gated;
     job.mask = as_row_mask(call_, {gating_.expert_ids, gating_.expert_step, gating_.row_counts,
                                    gating_.row_counts != nullptr ? x_.size(1) : 0, gating_.sorted.token_ids,
                                    gating_.sorted.tokens.expect_int(), gating_.sorted.used_rows});

@@ -11,6 +11,17 @@ struct Residual {
   const Tensor* gate = nullptr;
 };
 
+struct OutputGate {
+  static constexpr const char* kKeywords = "Tensor? output_gate=None, str output_activation=\"silu\"";
+
+  static OutputGate unbox(ArgumentReader& reader) {
+    return {reader.keyword<const Tensor*>(), reader.keyword<std::string_view>()};
+  }
+
+  const Tensor* gate;
+  std::string_view activation;
+};
+
 class NormCall {
  public:
   NormCall(Call& call, const Tensor& x, Residual added, const Norm& norm)
@@ -19,6 +30,16 @@ class NormCall {
     check_dtype(call, "residual", added.residual->scalar_type(), {x.scalar_type(), at::kFloat});
     check_shape(call, "residual", *added.residual, x.sym_sizes());
     check_side_operand(call, "gate", added.gate, x);
+  }
+
+  NormCall& gated_by(const OutputGate& output) {
+    output_activation_ = checked_name(call_, "output_activation", output.activation, OutputActivations{});
+    output_gate_ = output.gate;
+    if (output.gate != nullptr) {
+      check_dtype(call_, "output_gate", output.gate->scalar_type(), {x_.scalar_type()});
+      check_shape(call_, "output_gate", *output.gate, x_.sym_sizes());
+    }
+    return *this;
   }
 
   void store() const { run(StoreSink(call_, x_.sym_sizes(), x_.scalar_type(), InPlace::kYes)); }
@@ -39,6 +60,10 @@ class NormCall {
       producer.sum_dtype = to_dtype(sum->scalar_type());
       if (added_.gate != nullptr) producer.gate = as_broadcast(call_, *added_.gate, x_.sizes());
     }
+    if (output_gate_ != nullptr) {
+      producer.output_gate = as_rows(call_, *output_gate_, Access::kRead);
+      producer.output_activation = output_activation_;
+    }
     sink.run(job);
   }
 
@@ -46,19 +71,33 @@ class NormCall {
   const Tensor& x_;
   Residual added_;
   const Norm& norm_;
+  const Tensor* output_gate_ = nullptr;
+  Activation output_activation_ = {};
 };
+
+void rms_norm(Call& call, const Tensor& x, const Tensor* weight, double eps, NormOptions options,
+              OutputGate output) {
+  NormCall(call, x, {}, Norm(call, "x", x, "weight", weight, eps, options, false)).gated_by(output).store();
+}
+
+void rms_norm_quantize(Call& call, const Tensor& x, const Tensor* weight, double eps, NormOptions options,
+                       FormatArguments format, OutputGate output) {
+  NormCall(call, x, {}, Norm(call, "x", x, "weight", weight, eps, options, false))
+      .gated_by(output)
+      .quantize(format);
+}
+
+void layer_norm(Call& call, const Tensor& x, const Tensor* weight, double eps, NormOptions options) {
+  NormCall(call, x, {}, Norm(call, "x", x, "weight", weight, eps, options, true)).store();
+}
+
+void layer_norm_quantize(Call& call, const Tensor& x, const Tensor* weight, double eps, NormOptions options,
+                         FormatArguments format) {
+  NormCall(call, x, {}, Norm(call, "x", x, "weight", weight, eps, options, true)).quantize(format);
+}
 
 template <bool Centers>
 struct Norms {
-  static void plain(Call& call, const Tensor& x, const Tensor* weight, double eps, NormOptions options) {
-    NormCall(call, x, {}, Norm(call, "x", x, "weight", weight, eps, options, Centers)).store();
-  }
-
-  static void quantized(Call& call, const Tensor& x, const Tensor* weight, double eps, NormOptions options,
-                        FormatArguments format) {
-    NormCall(call, x, {}, Norm(call, "x", x, "weight", weight, eps, options, Centers)).quantize(format);
-  }
-
   static void adding(Call& call, const Tensor& x, const Tensor& residual, const Tensor* weight, double eps,
                      NormOptions options, Keyword<const Tensor*> gate) {
     NormCall(call, x, {&residual, gate.value}, Norm(call, "x", x, "weight", weight, eps, options, Centers))
@@ -79,9 +118,16 @@ struct Norms {
     const std::string options = NormOptions::kKeywords, gated = options + ", Tensor? gate=None";
     const std::string scaled = c10::str(", ", FormatArguments::kKeywords);
     const Derivative derivative = Centers ? layer_norm_derivative : rms_norm_derivative;
-    define(library, {name, {alone, options}, {"output"}, boxed(plain), derivative});
-    define(library,
-           {name + "_quantize", {alone + format, options + scaled}, {"q", "scale"}, boxed(quantized)});
+    const std::string output_gate = Centers ? "" : c10::str(", ", OutputGate::kKeywords);
+    define(library, {name,
+                     {alone, options + output_gate},
+                     {"output"},
+                     Centers ? boxed(layer_norm) : boxed(rms_norm),
+                     derivative});
+    define(library, {name + "_quantize",
+                     {alone + format, options + scaled + output_gate},
+                     {"q", "scale"},
+                     Centers ? boxed(layer_norm_quantize) : boxed(rms_norm_quantize)});
     define(library, {"add_" + name, {added, gated}, {"output", "sum"}, boxed(adding), derivative});
     define(library, {"add_" + name + "_quantize",
                      {added + format, gated + scaled},

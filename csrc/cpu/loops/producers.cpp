@@ -177,6 +177,18 @@ void emit_gated(Halves gates, Halves ups, std::optional<float> limit, int64_t co
   });
 }
 
+template <class Function, class Type, class Sink>
+void emit_rounded_gated(Stream<Type> gates, Stream<Type> ups, float limit, int64_t count, Sink sink) {
+  const auto product = [=](int64_t i, auto lanes) {
+    const Floats gate = gates.read(i, lanes), up = ups.read(i, lanes);
+    const Floats activated =
+        from_lanes<Floats>([&](int lane) { return Function::apply(at_most(gate[lane], limit)); });
+    return round_to<Type>(activated) *
+           from_lanes<Floats>([&](int lane) { return clamp(up[lane], -limit, limit); });
+  };
+  for_each_vector(count, [=](int64_t i, auto lanes) { sink(i, lanes, product(i, lanes)); });
+}
+
 template <class Type, class Sink>
 void emit(const producers::Gated& producer, const Place& place, Sink sink) {
   char* x = producer.x.at(place.row);
@@ -190,8 +202,13 @@ void emit(const producers::Gated& producer, const Place& place, Sink sink) {
       emit_gated<Function>(Stream<F32>(reinterpret_cast<char*>(gates), 0),
                            Stream<F32>(reinterpret_cast<char*>(ups), 0), producer.limit, count, sink);
     } else {
-      emit_gated<Function>(Stream<Type>(x, col), Stream<Type>(x + producer.up_offset, col), producer.limit,
-                           count, sink);
+      const Stream<Type> gates(x, col), ups(x + producer.up_offset, col);
+      if constexpr (IsPlainProduct<Function> && Type::kBits == 16) {
+        if (producer.rounds_activation)
+          return emit_rounded_gated<Function>(gates, ups, producer.limit.value_or(__builtin_inff()), count,
+                                              sink);
+      }
+      emit_gated<Function>(gates, ups, producer.limit, count, sink);
     }
   });
 }
@@ -261,7 +278,7 @@ RowStatistics measure_row(const producers::Norm& norm, int64_t row, int64_t cols
 }
 
 template <class Type, class Sink>
-void emit(const producers::Norm& norm, const Place& place, Sink sink) {
+void emit_ungated(const producers::Norm& norm, const Place& place, Sink sink) {
   const float mean = place.statistics.mean, inverse = place.statistics.inverse_deviation;
   const bool reads_type = !norm.adds() || norm.sum_dtype == Type::kId;
   const auto streams = [](const Broadcast& operand) {
@@ -310,6 +327,28 @@ void emit(const producers::Norm& norm, const Place& place, Sink sink) {
   apply(norm.mod_scale, times(1));
   apply(norm.mod_shift, plus);
   for_each_vector(place.count, [=](int64_t i, auto lanes) { sink(i, lanes, load(values + i, lanes)); });
+}
+
+template <class Type>
+void fill_ungated(const producers::Norm& norm, const Place& place, float* values) {
+  emit_ungated<Type>(norm, place,
+                     [values](int64_t i, auto lanes, Floats each) { save(values + i, lanes, each); });
+}
+
+template <class Type, class Sink>
+void emit(const producers::Norm& norm, const Place& place, Sink sink) {
+  if (!norm.gates_output()) return emit_ungated<Type>(norm, place, sink);
+  Block block;
+  float* values = block;
+  fill_ungated<Type>(norm, place, values);
+  select(OutputActivations{}, norm.output_activation, [&]<class Function>(Function) {
+    for_each_vector(place.count, [=, gates = place.in<Type>(norm.output_gate)](int64_t i, auto lanes) {
+      const Floats gate = gates.read(i, lanes);
+      sink(i, lanes, load(values + i, lanes) * from_lanes<Floats>([&](int lane) {
+                       return Function::apply(gate[lane]);
+                     }));
+    });
+  });
 }
 
 template <class Type, class Sink>

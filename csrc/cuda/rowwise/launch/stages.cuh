@@ -3,6 +3,7 @@
 
 #include "cuda/rowwise/stages/producers/activations.cuh"
 #include "cuda/rowwise/stages/producers/decoders.cuh"
+#include "cuda/rowwise/stages/producers/gated_rms_norm.cuh"
 #include "cuda/rowwise/stages/producers/general_norm.cuh"
 #include "cuda/rowwise/stages/producers/modulated_norm.cuh"
 #include "cuda/rowwise/stages/producers/residual.cuh"
@@ -27,10 +28,12 @@ using RowMapOf = std::conditional_t<K.skips_rows(), Masked<AddressingOf<K>>, Add
 
 template <Kernel K, class All>
 auto functions_of() {
-  if constexpr (K.producer.has_option())
-    return List<Selected<All, static_cast<Activation>(K.producer.option)>>{};
-  else
+  if constexpr (!K.producer.has_option())
     return All{};
+  else if constexpr (rounds_activation(K.producer))
+    return List<Rounded<Selected<All, activation_of(K.producer)>>>{};
+  else
+    return List<Selected<All, activation_of(K.producer)>>{};
 }
 
 template <Kernel K>
@@ -54,6 +57,8 @@ auto producer_of(const Job& job) {
     return GatedResidual<T, Rows, Selected<FloatTypes, kType>>(job);
   else if constexpr (K.has_terms(NormTerms::kModulation))
     return ModulatedNorm<T, kKind == kAddNorm>(job);
+  else if constexpr (K.has_terms(NormTerms::kOutputGate))
+    return GatedRmsNorm<T, Rows>(job);
   else if constexpr (K.traits().has_row_statistics && K.producer.has_option())
     return RmsNorm<T, Rows, kKind == kAddNorm, K.has_terms(NormTerms::kOffsetWeight)>(job);
   else if constexpr (K.traits().has_row_statistics && !needs_one_stride(K.addressing))

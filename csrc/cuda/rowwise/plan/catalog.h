@@ -97,6 +97,8 @@ class Catalog {
   static constexpr Set<ProducerId> kActivations = each(kActivate, FusedActivations{});
   static constexpr Set<ProducerId> kGatings = each(kGated, FusedGatings{});
   static constexpr ProducerId kSilu = {kGated, Activation::kSilu};
+  static constexpr ProducerId kRoundedSilu = gated_by(Activation::kSilu, true);
+  static constexpr ProducerId kGatedNorm = {kNorm, NormTerms::kOutputGate};
   static constexpr Set<ProducerId> kRmsNorms = {{kNorm, NormTerms::kWeight}, {kAddNorm, NormTerms::kWeight}};
   static constexpr Set<ProducerId> kModulatedNorms = {{kNorm, NormTerms::kModulation},
                                                       {kAddNorm, NormTerms::kModulation}};
@@ -112,8 +114,9 @@ class Catalog {
   // Aligned kernels, for what models call most.
   constexpr void add_specialised() {
     add_unfused(kDense);
-    add({kChunks}, kDense, kFloats, each(kActivate, Activations{}) + each(kGated, GatedActivations{}),
+    add({kChunks}, kDense, kBF16, each(kActivate, Activations{}) + each(kGated, GatedActivations{}),
         {kStore});
+    add({kChunks}, kDense, kF16 + kF32, kActivations + kGatings, {kStore});
     add({kChunks}, kDense, kFloats, {kLoad}, each(kDefaultGroups, kFused));
     add({kStackedChunks}, kDense, kFloats, {kLoad}, each(kDefaultGroups, kByteScaled));
     add({kSpreadRows}, kDense, kFloats, {kLoad}, each(kSegments, kAnySize + kMxfp4));
@@ -129,9 +132,16 @@ class Catalog {
     fuse({kSpreadRows, kFullRows}, kDense, kGatings, each(kSegments, kFusedAnySize));
     fuse({kSpreadRows, kFullRows}, kDense, {kSilu}, {kFp8Rows});
     add({kChunks}, kDense, kF16, {kSilu}, {{kSmallGroups, Format::kFp8}});
+    add({kChunks}, kDense, kBF16, {{kGated, Activation::kSigmoid}}, {kFp8Groups});
+    add({kChunks}, kDense, kHalves, {kRoundedSilu}, {kStore, kFp8Groups});
+    add({kChunks}, kDense, kBF16, {kRoundedSilu}, {{kSmallGroups, Format::kFp8}});
+    add({kChunks}, kDense, kBF16, {gated_by(Activation::kGelu, true)}, {kStore});
 
     add({kNarrowRows, kSpreadRows, kFullRows}, kDense, kFloats, kRmsNorms, {kStore});
     add({kNarrowRows}, kStrided, kHalves, kRmsNorms, {kStore});
+    add({kNarrowRows}, kDense, kBF16, {kGatedNorm}, {kStore});
+    add({kNarrowRows}, kStrided, kHalves, {kGatedNorm}, {kStore});
+    add({kSpreadRows}, kStrided, kBF16, {kGatedNorm}, {kStore, kFp8Groups});
     add({kLongRows, kSquareLongRows}, kDense, kBF16, {{kNorm, NormTerms::kWeight}}, {kStore});
     add({kSpreadRows, kFullRows}, kDense, kBF16, kRmsNorms, kRowQuantizers);
     add({kSpreadRows, kFullRows}, kDense, kF16, kRmsNorms, {kFp8Groups, {kSegments, Format::kFp8}});
@@ -160,6 +170,7 @@ class Catalog {
     add({kLiveRows}, kDense, kBF16, {kActivate}, each(kSegments, kFusedAnySize));
     fuse({kLiveChunks}, kDense, {kGated, kSilu}, {kStore});
     fuse({kLiveChunks}, kDense, {kSilu}, each(kDefaultGroups, kFused));
+    add({kLiveChunks}, kDense, kBF16, {kRoundedSilu}, {kFp8Groups});
     fuse({kLiveRows}, kDense, {kSilu}, {kFp8Rows});
   }
 

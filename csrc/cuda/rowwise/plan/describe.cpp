@@ -40,14 +40,15 @@ std::string name_of(const Kernel& kernel, ProducerId producer) {
   std::string name = kernel.traits().name;
   if (producer.kind == ProducerKind::kActivate || producer.kind == ProducerKind::kGated) {
     const auto append = [&]<class Function>(Function) { name = name + " " + Function::kName; };
-    const auto function = static_cast<Activation>(producer.option);
+    const auto function = activation_of(producer);
     if (!producer.has_option()) return name + " (any function)";
     if (!try_select(Activations{}, function, append)) select(AllGatings{}, function, append);
-    return name;
+    return rounds_activation(producer) ? name + ", rounded" : name;
   }
   if (kernel.traits().has_row_statistics) {
     if (!producer.has_option()) return name + " (any)";
     if (kernel.has_terms(NormTerms::kModulation)) return name + " with modulation";
+    if (kernel.has_terms(NormTerms::kOutputGate)) return name + " with output gate";
     return kernel.has_terms(NormTerms::kOffsetWeight) ? name + " with offset" : name;
   }
   return producer.has_option() ? name + " " + quantops::name_of(static_cast<DType>(producer.option)) : name;

@@ -65,8 +65,9 @@ enum class ProducerKind : uint8_t {
   kDecodeStatic,
 };
 
-// The option of the norms that are compiled for an RMS norm's weight alone, or a layer norm's modulation.
-enum class NormTerms : uint8_t { kWeight, kOffsetWeight, kModulation };
+// The option of the norms that are compiled for an RMS norm's weight, alone or with an offset or an output
+// gate, or for a layer norm's modulation.
+enum class NormTerms : uint8_t { kWeight, kOffsetWeight, kModulation, kOutputGate };
 
 enum class TransformKind : uint8_t { kNone, kRope, kHadamard };
 
@@ -101,6 +102,17 @@ struct StageId {
 using ProducerId = StageId<ProducerKind>;
 using TransformId = StageId<TransformKind>;
 using SinkId = StageId<SinkKind>;
+
+// A gated producer's option also says whether it rounds the activation before the product.
+inline constexpr uint8_t kRoundsActivation = 0x40;
+
+constexpr ProducerId gated_by(Activation function, bool rounds) {
+  return {ProducerKind::kGated, static_cast<uint8_t>(function) | (rounds ? kRoundsActivation : 0)};
+}
+constexpr bool rounds_activation(ProducerId id) { return (id.option & kRoundsActivation) != 0; }
+constexpr Activation activation_of(ProducerId id) {
+  return static_cast<Activation>(id.option & ~kRoundsActivation);
+}
 
 // Which of a producer's chunk and row kernels take a mask. Those for live rows always do.
 enum class Masking : uint8_t {

@@ -30,7 +30,9 @@ struct ProducerIdOf {
   ProducerId operator()(const producers::LoadE4M3&) const { return kLoadE4M3; }
   ProducerId operator()(const producers::Transpose&) const { return kLoad; }
   ProducerId operator()(const producers::Activate& each) const { return {kActivate, each.function}; }
-  ProducerId operator()(const producers::Gated& each) const { return {kGated, each.function}; }
+  ProducerId operator()(const producers::Gated& each) const {
+    return gated_by(each.function, each.rounds_activation);
+  }
   ProducerId operator()(const producers::GatedResidual& each) const {
     return {kGatedResidual, each.gate.dtype};
   }
@@ -39,6 +41,8 @@ struct ProducerIdOf {
   ProducerId operator()(const producers::Norm& each) const {
     if (each.adds() && each.sum_dtype != job.dtype) return kAddFloat32Norm;
     const ProducerKind kind = each.adds() ? kAddNorm : kNorm;
+    if (each.gates_output())
+      return each.only_weighs() && each.weight_offset == 0 ? ProducerId(kind, NormTerms::kOutputGate) : kind;
     if (only_modulates(each, job)) return {kind, NormTerms::kModulation};
     if (!each.only_weighs()) return kind;
     return {kind, each.weight_offset == 0 ? NormTerms::kWeight : NormTerms::kOffsetWeight};

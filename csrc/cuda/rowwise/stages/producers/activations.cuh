@@ -13,6 +13,20 @@ __device__ __forceinline__ void with_function(List<Functions...> list, Activatio
     try_select(list, id, body);
 }
 
+// Multiplies by function(gates), for the norms.
+template <class T, int N>
+__device__ __forceinline__ void apply_output_gate(Activation function, const Chunk<T, N>& gates,
+                                                  Floats<N>& values) {
+  const Floats<N> wide = gates.widen();
+  with_function(OutputActivations{}, function, [&]<class Function>(Function) {
+    for (int i = 0; i < N; ++i) values.at[i] *= Function::apply(wide.at[i]);
+  });
+}
+
+// For a kernel that always rounds this function's result before the product.
+template <class Function>
+struct Rounded : Function {};
+
 template <class T, class Rows, class Functions>
 struct Activate : Reader<T, Rows> {
   using Value = T;
@@ -23,10 +37,13 @@ struct Activate : Reader<T, Rows> {
       : Reader<T, Rows>{Rows(given.x)}, function(given.function) {}
 
   template <int N, class Place>
-  __device__ __forceinline__ Chunk<T, N> compute(const Chunk<T, N>& fetched, Place) const {
+  __device__ __forceinline__ Chunk<T, N> compute(const Chunk<T, N>& fetched, Place place) const {
     Floats<N> values = fetched.widen();
     with_function(Functions{}, function, [&]<class Function>(Function) {
-      for (float& value : values.at) value = Function::apply(value);
+      for (int i = 0; i < N; ++i) {
+        const float activated = Function::apply(values.at[i]);
+        values.at[i] = KeepsZero<Function> || (Place::kIsAligned ? 0 : i) < place.count ? activated : 0.0f;
+      }
     });
     return Chunk<T, N>::narrow(values);
   }
@@ -40,6 +57,7 @@ struct Gated {
   float limit;
   bool has_limit;
   Activation function;
+  bool rounds_activation;
 
   explicit Gated(const Job& job) : Gated(std::get<producers::Gated>(job.producer)) {}
   explicit Gated(const producers::Gated& given)
@@ -47,7 +65,8 @@ struct Gated {
         cols_to_up(given.up_offset / (T::kBits / 8)),
         limit(given.limit.value_or(0)),
         has_limit(given.limit),
-        function(given.function) {}
+        function(given.function),
+        rounds_activation(given.rounds_activation) {}
 
   __device__ __forceinline__ void pin(int64_t row) { x.pin(row); }
 
@@ -80,8 +99,19 @@ struct Gated {
     return answer;
   }
 
+  template <class Function>
+  __device__ __forceinline__ bool rounds(List<Function>) const {
+    return false;
+  }
+  template <class Function>
+  __device__ __forceinline__ bool rounds(List<Rounded<Function>>) const {
+    return true;
+  }
+  __device__ __forceinline__ bool rounds(AllGatings) const { return __builtin_expect(rounds_activation, 0); }
+
   template <class Function, int N>
   __device__ __forceinline__ Chunk<T, N> apply(const ChunkPair<T, N>& fetched) const {
+    static_assert(KeepsZero<Function> || Function::factor(0) == 0, "padding has to stay zero");
     const Floats<N> first = fetched.first.widen(), second = fetched.second.widen();
     Floats<N> gate = first, up = second;
     if constexpr (Function::kInterleaved) {
@@ -92,6 +122,14 @@ struct Gated {
     }
     if (__builtin_expect(has_limit, Function::kInterleaved)) {
       for (int i = 0; i < N; ++i) apply_limit(gate.at[i], up.at[i], limit);
+    }
+    if constexpr (IsPlainProduct<Function> && T::kBits == 16) {
+      if (rounds(Functions{})) {
+        for (float& value : gate.at) value = Function::apply(value);
+        gate = Chunk<T, N>::narrow(gate).widen();
+        for (int i = 0; i < N; ++i) gate.at[i] *= up.at[i];
+        return Chunk<T, N>::narrow(gate);
+      }
     }
     for (int i = 0; i < N; ++i) gate.at[i] = apply_gated<Function>(gate.at[i], up.at[i]);
     return Chunk<T, N>::narrow(gate);

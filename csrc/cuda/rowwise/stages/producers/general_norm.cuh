@@ -1,6 +1,7 @@
 // Every RMS and layer norm. Its options are read at run time, and are the same for a whole warp.
 #pragma once
 
+#include "cuda/rowwise/stages/producers/activations.cuh"
 #include "cuda/rowwise/stages/producers/moments.cuh"
 
 namespace quantops::cuda {
@@ -110,6 +111,15 @@ struct GeneralNorm {
     apply(given.bias, values, place_of, plus);
     apply(given.mod_scale, values, place_of, [](float value, float scale) { return value * (scale + 1.0f); });
     apply(given.mod_shift, values, place_of, plus);
+    // The gate is not pinned, so that calls without one keep no registers for it.
+    if (!kAdds && __builtin_expect(given.gates_output(), 0)) {
+      const char* gates = given.output_gate.at(place_of(0).row);
+      unrolled<Chunks>([&](int j) {
+        const auto place = place_of(j);
+        apply_output_gate(given.output_activation,
+                          Chunk<T, N>::load(gates + byte_offset<T>(place.col), place), values[j]);
+      });
+    }
     unrolled<Chunks>(
         [&](int j) { chunks[j] = Chunk<T, N>::narrow(values[j]).zero_unless(place_of(j).count > 0); });
   }

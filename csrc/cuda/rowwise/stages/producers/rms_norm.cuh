@@ -63,6 +63,22 @@ struct RmsNorm {
   template <int N, int Chunks>
   __device__ __forceinline__ void finish(const Chunk<T, N> (&held)[Chunks], Chunk<T, N> (&chunks)[Chunks],
                                          auto place_of, auto sum_row) const {
+    normalize(held, place_of, sum_row,
+              [&](int j, const Floats<N>& values) { chunks[j] = Chunk<T, N>::narrow(values); });
+  }
+
+  // For rows too long to hold: a finished chunk, from what `compute` read or wrote.
+  template <int N>
+  __device__ __forceinline__ Chunk<T, N> reload_and_finish(auto place, float, float row_sum) const {
+    return Chunk<T, N>::narrow(weigh(Chunk<T, N>::load(Adds ? sum : x, place),
+                                     load_weights<N, List<T, F32>>(place), inverse_rms(row_sum)));
+  }
+
+ protected:
+  // Calls take(j, values) for each chunk, with its results not yet rounded.
+  template <int N, int Chunks>
+  __device__ __forceinline__ void normalize(const Chunk<T, N> (&held)[Chunks], auto place_of, auto sum_row,
+                                            auto take) const {
     // Where there are registers for them, weights load while the squares are summed.
     const bool has_early_weights =
         decltype(place_of(0))::kIsAligned && T::kBits == 16 && weight_type == T::kId;
@@ -78,17 +94,9 @@ struct RmsNorm {
     unrolled<Chunks>([&](int j) { sums[j] = sum_of_squares(held[j]); });
     const float factor = inverse_rms(sum_row(sums, Round<0>{}));
     if (__builtin_expect(has_early_weights, 1))
-      unrolled<Chunks>([&](int j) { chunks[j] = normalize(held[j], early[j].widen(), factor); });
+      unrolled<Chunks>([&](int j) { take(j, weigh(held[j], early[j].widen(), factor)); });
     else
-      unrolled<Chunks>(
-          [&](int j) { chunks[j] = normalize(held[j], load_weights<N, Late>(place_of(j)), factor); });
-  }
-
-  // For rows too long to hold: a finished chunk, from what `compute` read or wrote.
-  template <int N>
-  __device__ __forceinline__ Chunk<T, N> reload_and_finish(auto place, float, float row_sum) const {
-    return normalize(Chunk<T, N>::load(Adds ? sum : x, place), load_weights<N, List<T, F32>>(place),
-                     inverse_rms(row_sum));
+      unrolled<Chunks>([&](int j) { take(j, weigh(held[j], load_weights<N, Late>(place_of(j)), factor)); });
   }
 
  private:
@@ -102,12 +110,12 @@ struct RmsNorm {
   }
 
   template <int N>
-  __device__ __forceinline__ Chunk<T, N> normalize(const Chunk<T, N>& chunk, const Floats<N>& factors,
-                                                   float inverse_rms) const {
+  __device__ __forceinline__ Floats<N> weigh(const Chunk<T, N>& chunk, const Floats<N>& factors,
+                                             float inverse_rms) const {
     Floats<N> values = chunk.widen();
     for (int i = 0; i < N; ++i)
       values.at[i] = values.at[i] * inverse_rms * (HasOffset ? factors.at[i] + weight_offset : factors.at[i]);
-    return Chunk<T, N>::narrow(values);
+    return values;
   }
 };
 
