@@ -33,20 +33,26 @@ from quantops.ops.norms import (  # noqa: E402
     rms_norm_quantize,
 )
 from quantops.ops.rope import qk_norm_rope, rope  # noqa: E402
-from quantops.ops.sglang import (  # noqa: E402
+from quantops.ops.sglang.activations import (  # noqa: E402
     SUPPORTED_ACTIVATIONS,
     SUPPORTED_UNARY_ACTIVATIONS,
-    can_use_residual_gate_add_cuda,
-    diffusion_residual_gate_add,
     gelu_and_mul,
+    gelu_and_mul_with_activation_rounding,
     gelu_tanh_and_mul,
-    per_token_group_quant_8bit,
     relu2,
-    residual_gate_add,
-    residual_gate_add_cuda,
     run_activation,
     run_unary_activation,
     silu_and_mul,
+    silu_and_mul_with_activation_rounding,
+    silu_and_mul_with_activation_rounding_,
+    silu_and_mul_with_fp32_gate,
+)
+from quantops.ops.sglang.groups import per_token_group_quant, per_token_group_quant_8bit  # noqa: E402
+from quantops.ops.sglang.residual import (  # noqa: E402
+    can_use_residual_gate_add_cuda,
+    diffusion_residual_gate_add,
+    residual_gate_add,
+    residual_gate_add_cuda,
 )
 from quantops.ops.tensor_cast import (  # noqa: E402
     dequantize,
@@ -83,6 +89,7 @@ __all__ = [
     "fp4_quantize",
     "gather_quantize",
     "gelu_and_mul",
+    "gelu_and_mul_with_activation_rounding",
     "gelu_tanh_and_mul",
     "hadamard_transform",
     "layer_norm",
@@ -90,6 +97,7 @@ __all__ = [
     "library_path",
     "linear",
     "nn",
+    "per_token_group_quant",
     "per_token_group_quant_8bit",
     "qk_norm_rope",
     "quantize",
@@ -104,4 +112,7 @@ __all__ = [
     "run_activation",
     "run_unary_activation",
     "silu_and_mul",
+    "silu_and_mul_with_activation_rounding",
+    "silu_and_mul_with_activation_rounding_",
+    "silu_and_mul_with_fp32_gate",
 ]

@@ -17,7 +17,7 @@ from quantops.distributed.sharding import SHARDINGS, Sharding
 # One value for each row. `quantops.distributed` shapes these to broadcast to [..., 1].
 PER_ROW = ("expert_ids", "global_scale", "globalScale")
 # For each batch entry, how many of its rows to read.
-ROW_COUNTS = ("row_counts", "tokensPerBatch")
+ROW_COUNTS = ("row_counts", "tokensPerBatch", "masked_m")
 
 _SWIZZLE_ROWS, _SWIZZLE_COLUMNS = 128, 4
 

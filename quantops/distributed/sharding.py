@@ -75,6 +75,16 @@ def _fp4(arguments: Arguments) -> Sharding:
     return _grouped(_ELEMENTWISE, format, None, arguments["isSfSwizzledLayout"])
 
 
+def _per_token(arguments: Arguments) -> Sharding:
+    return replace(
+        _HALVES if arguments["fuse_silu_and_mul"] else _ELEMENTWISE,
+        splits_rows=arguments["sorted_token_ids"] is None,
+        scale="output_s",
+        group_size=arguments["group_size"],
+        whole=("sorted_token_ids", "num_tokens_post_padded"),
+    )
+
+
 def _tiled(arguments: Arguments) -> Sharding:
     return Sharding(group_size=arguments["tile_cols"], tile_rows=arguments["tile_rows"])
 
@@ -117,6 +127,7 @@ SHARDINGS: dict[str, Callable[[Arguments], Sharding]] = {
     "layer_norm": lambda _: _WHOLE_ROWS,
     "layer_norm_quantize": lambda given: _formatted(_WHOLE_ROWS, given),
     "linear": lambda _: replace(_WHOLE_ROWS, whole=("q", "scale", "global_scale", "bias", "zero_point")),
+    "per_token_group_quant": _per_token,
     "per_token_group_quant_8bit": lambda given: Sharding(scale="output_s", group_size=given["group_size"]),
     "qk_norm_rope": _rotary,
     "quantize": lambda _: _ELEMENTWISE,

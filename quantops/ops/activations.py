@@ -8,7 +8,7 @@ from quantops.ops.names import Activation, Format, GatedActivation, Layout, Scal
 
 
 def act(x: Tensor, activation: Activation) -> Tensor:
-    """Apply "silu", "gelu", "gelu_tanh" or "relu2".
+    """Apply "silu", "gelu", "gelu_tanh", "relu2" or "sigmoid".
 
     The result has the shape and dtype of `x`.
 
@@ -63,8 +63,9 @@ def act_and_mul(
     expert_step: int = 1,
     row_counts: Tensor | None = None,
     up: Tensor | None = None,
+    round_activation: bool = False,
 ) -> Tensor:
-    """Return `f(gate) * up` for "silu", "gelu", "gelu_tanh" or "swiglu_oai".
+    """Return `f(gate) * up` for "silu", "gelu", "gelu_tanh", "sigmoid" or "swiglu_oai".
 
     Args:
         x: `[..., 2 * K]`, gates first, or alternating with `up` for "swiglu_oai". The result is `[..., K]`.
@@ -72,12 +73,15 @@ def act_and_mul(
         expert_ids: one for each `expert_step` rows. Rows whose id is -1 are not read, and give zeros.
         row_counts: for `x` of `[experts, rows, ...]`, how many of each expert's rows to read.
         up: `[..., K]`, where `x` holds the gates alone.
+        round_activation: rounds `f(gate)` to the dtype of `x` before the product, as eager torch does.
 
     >>> x = torch.randn(4, 256)
     >>> quantops.act_and_mul(x, "silu").shape
     torch.Size([4, 128])
     """
-    return torch.ops.quantops.act_and_mul(x, activation, limit, expert_ids, expert_step, row_counts, up=up)
+    return torch.ops.quantops.act_and_mul(
+        x, activation, limit, expert_ids, expert_step, row_counts, up=up, round_activation=round_activation
+    )
 
 
 def act_and_mul_quantize(
@@ -95,6 +99,7 @@ def act_and_mul_quantize(
     static_scale: Tensor | None = None,
     hadamard: int = 0,
     up: Tensor | None = None,
+    round_activation: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`quantize_groups(act_and_mul(...), ...)` in one pass, with the same bytes.
 
@@ -121,4 +126,5 @@ def act_and_mul_quantize(
         static_scale=static_scale,
         hadamard=hadamard,
         up=up,
+        round_activation=round_activation,
     )

@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     Format = Literal["fp8", "int8", "mxfp8", "mxfp4", "nvfp4", "int4"] | str
     Layout = Literal["row", "column", "column_tma", "packed_tma", "swizzled", "swizzled_batched"] | str
     ScaleRule = Literal["exact", "ceil", "floor", "even", "nvfp4", "four_over_six", "search"] | str
-    Activation = Literal["silu", "gelu", "gelu_tanh", "relu2"] | str
-    GatedActivation = Literal["silu", "gelu", "gelu_tanh", "swiglu_oai"] | str
+    Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"] | str
+    GatedActivation = Literal["silu", "gelu", "gelu_tanh", "swiglu_oai", "sigmoid"] | str
+    OutputActivation = Literal["silu", "sigmoid"] | str
 else:
-    Format = Layout = ScaleRule = Activation = GatedActivation = str
+    Format = Layout = ScaleRule = Activation = GatedActivation = OutputActivation = str

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from quantops.ops.checks import check_global_scale
-from quantops.ops.names import Format, Layout, ScaleRule
+from quantops.ops.names import Format, Layout, OutputActivation, ScaleRule
 
 
 def rms_norm(
@@ -15,6 +15,8 @@ def rms_norm(
     weight_offset: float = 0.0,
     mod_scale: Tensor | None = None,
     mod_shift: Tensor | None = None,
+    output_gate: Tensor | None = None,
+    output_activation: OutputActivation = "silu",
 ) -> Tensor:
     """Divide each row by `sqrt(mean(x^2) + eps)`, then apply the other operands.
 
@@ -25,13 +27,22 @@ def rms_norm(
         x: `[..., K]`.
         weight, bias: `[K]`.
         mod_scale, mod_shift: broadcast to `x`, as a `[batch, 1, K]` modulation does.
+        output_gate: like `x`. The result is multiplied by "silu" or "sigmoid" of it, before it is rounded.
 
     >>> x = torch.randn(4, 256)
     >>> quantops.rms_norm(x, torch.ones(256), 1e-6).shape
     torch.Size([4, 256])
     """
     return torch.ops.quantops.rms_norm(
-        x, weight, eps, bias=bias, weight_offset=weight_offset, mod_scale=mod_scale, mod_shift=mod_shift
+        x,
+        weight,
+        eps,
+        bias=bias,
+        weight_offset=weight_offset,
+        mod_scale=mod_scale,
+        mod_shift=mod_shift,
+        output_gate=output_gate,
+        output_activation=output_activation,
     )
 
 
@@ -50,6 +61,8 @@ def rms_norm_quantize(
     mod_shift: Tensor | None = None,
     static_scale: Tensor | None = None,
     hadamard: int = 0,
+    output_gate: Tensor | None = None,
+    output_activation: OutputActivation = "silu",
 ) -> tuple[Tensor, Tensor]:
     """`quantize_groups(rms_norm(...), ...)` in one pass, with the same bytes.
 
@@ -76,6 +89,8 @@ def rms_norm_quantize(
         mod_shift=mod_shift,
         static_scale=static_scale,
         hadamard=hadamard,
+        output_gate=output_gate,
+        output_activation=output_activation,
     )
 
 

@@ -23,7 +23,17 @@ class SGLangModel(torch.nn.Module):
         q = torch.empty_like(x, dtype=torch.int8)
         scale = x.new_empty([x.shape[0], 2], dtype=torch.float32)
         q, scale = quantops.per_token_group_quant_8bit(x, q, scale, 128, 1e-10, -127.0, 127.0)
-        return silu, gelu, tanh, named, named_into, squared, unary, gated, q, scale
+        wide = quantops.silu_and_mul_with_fp32_gate(x)
+        limited = quantops.silu_and_mul_with_activation_rounding(x, clamp_limit=0.7)
+        rounded = quantops.gelu_and_mul_with_activation_rounding(x, torch.empty_like(silu))
+        overwritten = x.clone()
+        half = quantops.silu_and_mul_with_activation_rounding_(overwritten)
+        new_q, new_scale = quantops.per_token_group_quant(x, scale_ue8m0=True, fuse_silu_and_mul=True)
+        own_q, own_scale = quantops.per_token_group_quant(x, torch.empty_like(q), torch.empty_like(scale))
+        return (
+            silu, gelu, tanh, named, named_into, squared, unary, gated, q, scale,
+            wide, limited, rounded, overwritten, half, new_q, new_scale, own_q, own_scale,
+        )  # fmt: skip
 
 
 def sglang_inputs(device, rows):

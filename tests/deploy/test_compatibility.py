@@ -5,7 +5,6 @@ import torch
 
 import quantops
 from tests.support.asserts import assert_same_bytes, assert_same_results
-from tests.support.calls import OPERATORS
 
 from . import torchscript
 from .saved import layers
@@ -98,9 +97,10 @@ def test_saved_exported_program(release):
         assert_same_results(module(*example_inputs(rows)), MODELS[release]()(*example_inputs(rows)))
 
 
-def test_every_operator_is_in_a_saved_program():
+def test_every_released_operator_is_in_a_saved_program():
     code = "".join(torchscript.load(script_path(release)).code for release in MODELS)
-    assert [name for name in OPERATORS if f"quantops.{name}(" not in code] == []
+    released = {torch._C.parse_schema(line).name.removeprefix("quantops::") for line in RELEASED}
+    assert released and [name for name in released if f"quantops.{name}(" not in code] == []
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """Plain and gated activations, and the rows that they skip."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,14 @@ from tests.support import data, stress
 from tests.support.asserts import assert_same_bytes
 from tests.support.calls import call, check
 from tests.support.convert import to_torch
-from tests.support.formats import ACTIVATIONS, GATED_ACTIVATIONS, LARGE_SHAPES, WIDTHS, rows_for
+from tests.support.formats import (
+    ACTIVATIONS,
+    GATED_ACTIVATIONS,
+    LARGE_SHAPES,
+    ROUNDED_ACTIVATIONS,
+    WIDTHS,
+    rows_for,
+)
 
 SGLANG_GATED = ("silu", "gelu", "gelu_tanh")
 
@@ -59,6 +68,50 @@ def test_gated_over_every_value(device, dtype, activation):
 
 
 @each_dtype
+@pytest.mark.parametrize("activation", ROUNDED_ACTIVATIONS)
+def test_rounded_activation_has_the_bits_of_two_steps(device, dtype, activation):
+    values = sweep(dtype, device)
+    ups = data.noise(values.shape, dtype, device), values.T.reshape(values.shape).flip(0)
+    # The odd width takes the general kernel, and no 16-bit dtype holds the limit.
+    for up, width, limit in itertools.product(ups, (512, 509), (None, 1.7)):
+        gate, factor = values[:, :width], up[:, :width]
+        (result,) = check(
+            "act_and_mul", join(gate, factor, activation), activation, limit, round_activation=True
+        )
+        if limit is not None:
+            gate, factor = gate.clamp(max=limit), factor.clamp(-limit, limit)
+        assert_same_bytes(result, quantops.act(gate, activation) * factor)
+
+
+@pytest.mark.sanitize
+@each_dtype
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_padding_does_not_reach_a_scale(device, dtype, activation):
+    """Every activation of these inputs is far smaller than the sigmoid of a zero."""
+    counts = torch.tensor([3, 1], device=device)
+    for width, size in itertools.product((5, 16, 48, 130, 208, 1040), (24, 48, 128, 1024, -1)):
+        x = -6 - data.noise((2, 3, 2 * width), dtype, device).abs().clamp(max=3)
+        for row_counts in (None, counts):
+            check("act_quantize", x[..., :width].contiguous(), activation, "fp8", size, row_counts=row_counts)
+            if activation in GATED_ACTIVATIONS:
+                check("act_and_mul_quantize", x, activation, "fp8", size, row_counts=row_counts)
+    x = -6 - data.noise((3, 48), dtype, device).abs().clamp(max=3)
+    for format in ("fp8", "mxfp4"):
+        check("act_quantize", x, activation, format, hadamard=16)
+
+
+@pytest.mark.sanitize
+@each_dtype
+@pytest.mark.parametrize("written", [0, 1], ids=["gate", "up"])
+def test_gated_in_place(device, dtype, written):
+    for width in (7, 256, 4104):
+        halves = data.noise((5, 2 * width), dtype, device).chunk(2, -1)
+        expected = quantops.act_and_mul(halves[0], "sigmoid", up=halves[1])
+        torch.ops.quantops.act_and_mul.out(halves[0], "sigmoid", up=halves[1], output=halves[written])
+        assert_same_bytes(halves[written], expected)
+
+
+@each_dtype
 @each_gated
 def test_limit(device, dtype, activation):
     x = data.spiked((16, 1024), dtype, device, share=0.05)
@@ -79,7 +132,7 @@ def test_widths(device, dtype):
         x = data.spiked((rows_for(width), 2 * width), dtype, device, width)
         for activation in ("swiglu_oai", SGLANG_GATED[index % 3]):
             call("act_and_mul", x, activation).check_out()
-        call("act", x[:, :width].contiguous(), ACTIVATIONS[index % 4]).check_out()
+        call("act", x[:, :width].contiguous(), ACTIVATIONS[index % len(ACTIVATIONS)]).check_out()
 
 
 @each_dtype
@@ -145,6 +198,37 @@ def test_sglang_gated_aliases(device, activation):
             out = x.new_zeros(shape)
             assert run(x, out, ids, 2).data_ptr() == out.data_ptr()
             reference.verify(out.view(2, 3, 32))
+
+
+@each_dtype
+def test_sglang_rounding_functions(device, dtype):
+    x = data.noise((2, 3, 144), dtype, device)
+    assert_same_bytes(quantops.silu_and_mul_with_fp32_gate(x), quantops.silu_and_mul(x))
+    for activation, limit, options in (
+        ("gelu", None, {}),
+        ("silu", None, {}),
+        ("silu", None, {"clamp_limit": -1.0}),
+        ("silu", 0.7, {"clamp_limit": 0.7}),
+    ):
+        function = getattr(quantops, f"{activation}_and_mul_with_activation_rounding")
+        expected, out = quantops.act_and_mul(x, activation, limit, round_activation=True), x.new_zeros(6, 72)
+        assert_same_bytes(function(x, **options), expected)
+        assert function(x, out, **options) is out
+        assert_same_bytes(out.view(2, 3, 72), expected)
+
+
+@each_dtype
+def test_sglang_rounding_in_place(device, dtype):
+    for x in (
+        *(data.noise(shape, dtype, device) for shape in ((2, 3, 144), (14,), (0, 8))),
+        data.noise((64, 32), dtype, device).T,
+    ):
+        expected = torch.cat([quantops.silu_and_mul_with_activation_rounding(x), x.chunk(2, -1)[1]], -1)
+        result = quantops.silu_and_mul_with_activation_rounding_(x)
+        assert_same_bytes(x, expected)
+        assert result.is_set_to(x.chunk(2, -1)[0])
+    with pytest.raises(RuntimeError, match="input to have an even last size"):
+        quantops.silu_and_mul_with_activation_rounding_(torch.ones(2, 5))
 
 
 def test_sglang_unary_aliases(device):

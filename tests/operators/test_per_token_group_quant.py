@@ -1,5 +1,7 @@
 """SGLang's group quantizer."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from tests.oracle import scales
 from tests.oracle.elements import element_of
 from tests.oracle.layouts import ceil_div
 from tests.support import data, stress
+from tests.support.asserts import assert_same_results
 from tests.support.calls import call
 from tests.support.catalog import E4M3, E5M2, E8M0, scale_buffer
 from tests.support.convert import numpy_dtype
@@ -111,3 +114,43 @@ def test_alias_returns_its_buffers(device):
     q, scale = quantops.per_token_group_quant_8bit(*quantizer.args[:-1])
     assert q is quantizer.arguments["output_q"] and scale is quantizer.arguments["output_s"]
     quantizer.verify((q, scale))
+
+
+@pytest.mark.parametrize("dtype", data.FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("mode", [None, "legacy", "dense"])
+def test_the_newer_signature_in_each_layout_and_with_skipped_rows(device, dtype, mode):
+    x, ids = data.spiked((2, 7, 1536), dtype, device), torch.arange(14, device=device) % 5
+    skipping = (
+        {},
+        {"masked_m": ids[2:4]},
+        {"sorted_token_ids": ids, "num_tokens_post_padded": ids[4:5] + 7, "num_valid_tokens": 4},
+    )
+    scales = ({}, {"scale_ue8m0": True}, {"out_dtype": torch.int8})
+    fusing = {"fuse_silu_and_mul": True, "silu_and_mul_mode": mode} if mode else {}
+    for size, columns, rows, scale in itertools.product((16, 128, 256), (False, True), skipping, scales):
+        quantizer = call(
+            "per_token_group_quant", x, size, column_major_scales=columns, **rows, **scale, **fusing
+        )
+        quantizer.check()
+        quantizer.check_out()
+
+
+def test_the_newer_function_takes_its_format_from_the_buffers(device):
+    x = data.noise((5, 768), torch.bfloat16, device)
+    for format, rule, layout in (
+        ("int8", "exact", "column"),
+        ("fp8", "ceil", "row"),
+        ("fp8", "ceil", "packed_tma"),
+    ):
+        expected = quantops.quantize_groups(x, format, 128, layout, rule)
+        q, scale = (torch.empty_like(each) for each in expected)
+        returned = quantops.per_token_group_quant(x, q, scale, scale_ue8m0=rule == "ceil", expected_m=3)
+        assert returned[0] is q and returned[1] is scale
+        assert_same_results(returned, expected)
+    with pytest.raises(RuntimeError, match="output_s, without scale_ue8m0"):
+        quantops.per_token_group_quant(x, q, scale)
+    with pytest.raises(RuntimeError, match="output_q to be int8"):
+        quantops.per_token_group_quant(x, q, scale, scale_ue8m0=True, out_dtype=torch.int8)
+    for one in ({"output_q": q}, {"output_s": scale}):
+        with pytest.raises(RuntimeError, match="output_q and output_s or neither"):
+            quantops.per_token_group_quant(x, **one)

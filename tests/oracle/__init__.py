@@ -12,6 +12,7 @@ from .drop_ins import (
     dynamic_quantize_mxfp4,
     fp4_dequantize,
     fp4_quantize,
+    per_token_group_quant,
     per_token_group_quant_8bit,
 )
 from .fusions import (
@@ -58,6 +59,7 @@ __all__ = [
     "layer_norm",
     "layer_norm_quantize",
     "linear",
+    "per_token_group_quant",
     "per_token_group_quant_8bit",
     "qk_norm_rope",
     "quantize",

@@ -1,7 +1,9 @@
 """Plain and gated activations, in float64."""
 
 import math
+from dataclasses import replace
 
+import ml_dtypes
 import numpy as np
 
 from .bounds import Bounded
@@ -24,11 +26,12 @@ FUNCTIONS = {
     # (1 + tanh u) / 2 is sigmoid(2u), which does not cancel for negative u.
     "gelu_tanh": lambda x: x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)),
     "swiglu_oai": lambda x: x * _sigmoid(1.702 * x),
+    "sigmoid": _sigmoid,
 }
 
 
-def _bounded_product(activation, gate, up, dtype):
-    slack = (2.0**-20 * np.abs(gate) + 2.0**-126) * np.abs(up)
+def bounded_product(activation, gate, up, dtype):
+    slack = (2.0**-20 * (1.0 if activation == "sigmoid" else np.abs(gate)) + 2.0**-126) * np.abs(up)
     specified = np.isnan(gate) | np.isnan(up) | (np.isfinite(gate) & np.isfinite(up))
     return Bounded(np.asarray(FUNCTIONS[activation](gate) * up), slack, specified, dtype)
 
@@ -42,11 +45,21 @@ def relu2(input):
 def act(x, activation):
     if activation == "relu2":
         return relu2(x)
-    return _bounded_product(activation, widen(x).astype(np.float64), 1.0, x.dtype)
+    return bounded_product(activation, widen(x).astype(np.float64), 1.0, x.dtype)
 
 
 @ieee
-def act_and_mul(x, activation, limit=None, expert_ids=None, expert_step=1, row_counts=None, *, up=None):
+def act_and_mul(
+    x,
+    activation,
+    limit=None,
+    expert_ids=None,
+    expert_step=1,
+    row_counts=None,
+    *,
+    up=None,
+    round_activation=False,
+):
     is_oai = activation == "swiglu_oai"
     if up is not None:
         halves = x, up
@@ -55,9 +68,14 @@ def act_and_mul(x, activation, limit=None, expert_ids=None, expert_step=1, row_c
     skipped = skipped_rows(x.shape[:-1], expert_ids, expert_step, row_counts)[..., None]
     gate, up = (np.where(skipped, 0, widen(half).astype(np.float64)) for half in halves)
     if limit is not None:
-        limit = float(F32(limit))
+        limit = float(F32(limit).astype(x.dtype) if round_activation else F32(limit))
         gate, up = clamp(gate, -math.inf, limit), clamp(up, -limit, limit)
-    return _bounded_product(activation, gate, up + 1 if is_oai else up, x.dtype)
+    product = bounded_product(activation, gate, up + 1 if is_oai else up, x.dtype)
+    if not round_activation:
+        return product
+    info = ml_dtypes.finfo(x.dtype)
+    rounding = float(info.eps) * np.maximum(np.abs(FUNCTIONS[activation](gate)), float(info.smallest_normal))
+    return replace(product, slack=product.slack + rounding * np.abs(up))
 
 
 def _with_sglang_signature(activation):

@@ -6,7 +6,15 @@ import numpy as np
 from . import layouts, scales
 from .elements import E2M1, E4M3, element_of, pack_nibbles
 from .floats import BF16, F32, FLT_MAX, NAN, clamp, ieee, largest_magnitude, widen
-from .groups import dequantize_groups, encode_groups, group_amax, per_row_global_scale, quantize_groups
+from .groups import (
+    dequantize_groups,
+    encode_groups,
+    group_amax,
+    per_row_global_scale,
+    quantize_groups,
+    quantize_live_rows,
+)
+from .skipping import unquantized_rows
 
 
 @ieee
@@ -22,6 +30,21 @@ def per_token_group_quant_8bit(
     if output_s.dtype == np.int32:
         return codes, layouts.lay_out(scales.encode_e8m0(scale), "packed_tma")
     return codes, scales.encode_e8m0(scale).view(output_s.dtype)
+
+
+def per_token_group_quant(
+    input, group_size=128, scale_ue8m0=False, fuse_silu_and_mul=False, masked_m=None, out_dtype=E4M3.dtype,
+    column_major_scales=False,
+    *, sorted_token_ids=None, num_tokens_post_padded=None, num_valid_tokens=0, silu_and_mul_mode="legacy",
+    produced=None,
+):  # fmt: skip
+    """With `fuse_silu_and_mul`, this quantizes `produced`, as the functions of fusions.py do."""
+    sorting = sorted_token_ids, num_tokens_post_padded, num_valid_tokens
+    skipped = unquantized_rows(input.shape[:-1], masked_m, *sorting)
+    format = "int8" if out_dtype == np.int8 else "fp8"
+    layout, rule = ("packed_tma", "ceil") if scale_ue8m0 else ("row", "exact")
+    values = produced if fuse_silu_and_mul else input
+    return quantize_live_rows(values, skipped, format, group_size, layout, rule, None, None, 0)
 
 
 @ieee

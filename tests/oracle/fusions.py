@@ -31,7 +31,7 @@ def act_quantize(
 def act_and_mul_quantize(
     x, activation, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
     limit=None, expert_ids=None, expert_step=1, row_counts=None,
-    *, static_scale=None, hadamard=0, up=None, produced,
+    *, static_scale=None, hadamard=0, up=None, round_activation=False, produced,
 ):  # fmt: skip
     options = format, group_size, layout, scale_rule, global_scale
     skipped = skipped_rows(x.shape[:-1], expert_ids, expert_step, row_counts)
@@ -39,6 +39,15 @@ def act_and_mul_quantize(
 
 
 def rms_norm_quantize(
+    x, weight, eps, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
+    *, bias=None, weight_offset=0.0, mod_scale=None, mod_shift=None,
+    static_scale=None, hadamard=0, output_gate=None, output_activation="silu", produced,
+):  # fmt: skip
+    options = format, group_size, layout, scale_rule, global_scale
+    return quantize_groups(produced, *options, static_scale=static_scale, hadamard=hadamard)
+
+
+def layer_norm_quantize(
     x, weight, eps, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
     *, bias=None, weight_offset=0.0, mod_scale=None, mod_shift=None,
     static_scale=None, hadamard=0, produced,
@@ -57,4 +66,4 @@ def add_rms_norm_quantize(
     return q, scale, rounded_sum(x, residual, gate)
 
 
-layer_norm_quantize, add_layer_norm_quantize = rms_norm_quantize, add_rms_norm_quantize
+add_layer_norm_quantize = add_rms_norm_quantize

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .activations import bounded_product
 from .bounds import Bounded
 from .floats import F32, ieee, widen
 from .residual import residual_gate_add
@@ -51,11 +52,24 @@ def rounded_sum(x, residual, gate=None):
     return residual_gate_add(residual, x, widen(gate) if residual.dtype == F32 else gate)
 
 
-def _plain(is_centred):
-    def norm(x, weight, eps, *, bias=None, weight_offset=0.0, mod_scale=None, mod_shift=None):
-        return _norm(x, x.dtype, is_centred, weight, eps, bias, weight_offset, mod_scale, mod_shift)
+def layer_norm(x, weight, eps, *, bias=None, weight_offset=0.0, mod_scale=None, mod_shift=None):
+    return _norm(x, x.dtype, True, weight, eps, bias, weight_offset, mod_scale, mod_shift)
 
-    return norm
+
+@ieee
+def rms_norm(
+    x, weight, eps, *, bias=None, weight_offset=0.0, mod_scale=None, mod_shift=None,
+    output_gate=None, output_activation="silu",
+):  # fmt: skip
+    norm = _norm(x, x.dtype, False, weight, eps, bias, weight_offset, mod_scale, mod_shift)
+    if output_gate is None:
+        return norm
+    gate = _exact(output_gate)
+    product = bounded_product(output_activation, gate, norm.true, x.dtype)
+    factor = bounded_product(output_activation, gate, 1.0, x.dtype)
+    slack = product.slack + (norm.slack + _SUBNORMAL) * (np.abs(factor.true) + factor.slack)
+    in_range = ~(np.abs(norm.true) + norm.slack >= _HUGE)
+    return Bounded(product.true, slack, norm.specified & product.specified & in_range, x.dtype)
 
 
 def _adding(is_centred):
@@ -70,5 +84,4 @@ def _adding(is_centred):
     return norm
 
 
-rms_norm, layer_norm = _plain(is_centred=False), _plain(is_centred=True)
 add_rms_norm, add_layer_norm = _adding(is_centred=False), _adding(is_centred=True)

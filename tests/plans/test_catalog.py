@@ -59,6 +59,10 @@ def calls_along_rows(new, rows, width):
         yield call(f"{operator}_quantize", *inputs, None, 1e-6, "fp8", -1, **modulation, **gate)
     yield call("act_and_mul_quantize", gates, "silu", "fp8", -1, scale_rule="ceil")
     yield call("rms_norm", x, None, 1e-6)
+    yield call("rms_norm", x, weight, 1e-6, output_gate=new(2, rows, width))
+    yield call("rms_norm_quantize", x, weight, 1e-6, "fp8", output_gate=new(2, rows, width))
+    yield from (call("act_and_mul", gates, function, round_activation=True) for function in ("silu", "gelu"))
+    yield from (call("per_token_group_quant", gates, 128, ue8m0, True) for ue8m0 in (False, True))
     yield call("act_and_mul", x, "swiglu_oai", up=x)
     yield from (call("quantize_groups", x, *options) for options in format_options())
     yield from reductions(x, [-1])
@@ -78,6 +82,7 @@ def calls_on_experts(new, rows, width):
     for function in ("silu", "swiglu_oai"):
         yield call("act_and_mul", gates, function, row_counts=counts)
         producers.append(functools.partial(call, "act_and_mul_quantize", gates, function, row_counts=counts))
+    yield call("per_token_group_quant", gates, 128, False, True, counts)
     for quantizer in producers:
         yield from (quantizer(*options) for options in format_options())
         yield from (quantizer(format, static_scale=static_scale) for format in ANY_GROUP_FORMATS)

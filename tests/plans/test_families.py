@@ -1,5 +1,7 @@
 """Each family of kernels compiles on its own, and float16 keeps the single launches that callers count on."""
 
+import functools
+import itertools
 import re
 from pathlib import Path
 
@@ -42,6 +44,8 @@ def float16_calls():
         yield name, (x,), {}
         yield name, (x, None, ids), {}
     yield "relu2", (x,), {}
+    yield "act_and_mul", (x, "sigmoid"), {"up": x}
+    yield "rms_norm", (x, weight, 1e-6), {"output_gate": x}
     yield "residual_gate_add", (x, x, weight), {}
     for code in (E4M3, torch.int8):
         for size in (16, 64, 128):
@@ -66,3 +70,28 @@ def float16_calls():
 def test_float16_takes_one_launch(name, arguments, keywords):
     plan = _info.rehearse(lambda: getattr(quantops, name)(*arguments, **keywords))
     assert len(plan) == len(kernels_in(plan)) == 1
+
+
+def sglang_calls(dtype):
+    x, ids = torch.empty(2, 32, 4096, dtype=dtype), torch.zeros(64, dtype=torch.int32)
+    yield "silu_and_mul_with_fp32_gate", x, {}
+    yield "silu_and_mul_with_activation_rounding", x, {}
+    yield "silu_and_mul_with_activation_rounding", x, {"clamp_limit": 7.0}
+    yield "silu_and_mul_with_activation_rounding_", x, {}
+    yield "gelu_and_mul_with_activation_rounding", x, {}
+    choices = itertools.product(
+        ({"group_size": size} for size in (16, 32, 64, 128, 256)),
+        ({}, {"scale_ue8m0": True}, {"out_dtype": torch.int8}),
+        ({}, {"column_major_scales": True}),
+        ({}, *({"fuse_silu_and_mul": True, "silu_and_mul_mode": mode} for mode in ("legacy", "dense"))),
+        ({}, {"masked_m": ids[:2]}, {"sorted_token_ids": ids, "num_tokens_post_padded": ids[:1]}),
+    )
+    for parts in choices:
+        yield "per_token_group_quant", x, {name: value for part in parts for name, value in part.items()}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_sglang_functions_take_one_launch(dtype):
+    for name, x, keywords in sglang_calls(dtype):
+        plan = _info.rehearse(functools.partial(getattr(quantops, name), x, **keywords))
+        assert len(plan) == len(kernels_in(plan)) == 1, (name, list(keywords.items()), plan)

@@ -22,6 +22,7 @@ FUNCTIONS = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "relu2": lambda x: x.relu().square(),
     "swiglu_oai": lambda x: x * torch.sigmoid(1.702 * x),
+    "sigmoid": torch.sigmoid,
 }
 
 each_differentiable = pytest.mark.parametrize("sample", samples_of(*DIFFERENTIABLE), ids=str)
@@ -38,12 +39,25 @@ def gated_formula(x, up, activation, limit):
 
 
 def norm_formula(
-    centres, x, eps, weight=1, weight_offset=0, bias=0, mod_scale=0, mod_shift=0, residual=None, gate=1
+    centres,
+    x,
+    eps,
+    weight=1,
+    weight_offset=0,
+    bias=0,
+    mod_scale=0,
+    mod_shift=0,
+    residual=None,
+    gate=1,
+    output_gate=None,
+    output_activation=None,
 ):
     total = x if residual is None else residual + x * gate
     v = total - total.mean(-1, keepdim=True) if centres else total
     normalized = v * torch.rsqrt(v.square().mean(-1, keepdim=True) + eps)
     output = (normalized * (weight + weight_offset) + bias) * (1 + mod_scale) + mod_shift
+    if output_gate is not None:
+        output = output * FUNCTIONS[output_activation](output_gate)
     return (output,) if residual is None else (output, total)
 
 
@@ -136,6 +150,7 @@ def test_gradients_of_each_norm_option_alone(device, operator):
     x = data.noise((2, 3, 64), torch.float32, device)
     base = make_call(operator, *([x, x.flip(0)] if "add" in operator else [x]), None, 1e-6)
     shapes = {"weight": (1, 1, 64), "bias": (1, 64), "mod_scale": (3, 1), "mod_shift": (), "gate": (2, 1, 64)}
+    shapes["output_gate"] = x.shape
     check_gradients(base)
     for name in shapes.keys() & base.arguments.keys():
         check_gradients(base.replace(**{name: data.noise(shapes[name], x.dtype, device, 1)}))

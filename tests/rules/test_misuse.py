@@ -129,6 +129,18 @@ UNFIT = {
         ("input", {"input": ones()}),
     ],
     f"{SGLANG}-e5m2_packed": [("output_s|scale_ue8m0", {"scale_ue8m0": False})],
+    "per_token_group_quant-fp8": [
+        ("out_dtype", {"out_dtype": E5M2}),
+        ("silu_and_mul_mode", {"silu_and_mul_mode": "fast"}),
+        ("input", {"input": ones(6, 513), "fuse_silu_and_mul": True}),
+        ("input", {"input": ones(256), "column_major_scales": True}),
+        ("masked_m", {"masked_m": ones(6, dtype=I32)}),
+    ],
+    "per_token_group_quant-masked": [("sorted_token_ids", {"sorted_token_ids": ones(18, dtype=I32)})],
+    "per_token_group_quant-sorted_int8": [
+        ("num_tokens_post_padded", {"num_tokens_post_padded": None}),
+        ("sorted_token_ids", {"sorted_token_ids": ones(5, dtype=I32)}),
+    ],
     "silu_and_mul-plain": [("input", {"input": ones(6, 511)}), ("input", {"input": ones()})],
     "silu_and_mul-expert_ids": [("expert_ids", {"expert_ids": ones(5, dtype=I32)})],
     "gelu_tanh_and_mul-expert_step": [("expert_ids", {"expert_ids": ones(2, dtype=I32)})],
@@ -215,12 +227,19 @@ UNFIT = {
     "act-gelu": [("activation", {"activation": "swiglu_oai"})],
     "act_and_mul-swiglu_oai": [
         ("activation", {"activation": "relu2"}),
+        ("round_activation", {"round_activation": True}),
         ("row_counts|x", {"row_counts": ones(6, dtype=I32)}),
     ],
     "act_and_mul_quantize-silu_fp8": [("x", {"x": ones(6, 510), "format": "nvfp4"})],
     "rms_norm-plain": [
         ("weight", {"weight": ones(256, dtype=torch.float16)}),
         ("weight", {"weight": ones(6, 256)}),
+    ],
+    "rms_norm-output_gate": [
+        ("output_gate", {"output_gate": ones(256)}),
+        ("output_gate", {"output_gate": ones(6, 256, dtype=F32)}),
+        ("output_activation", {"output_activation": "gelu"}),
+        ("output_activation", {"output_gate": None, "output_activation": ""}),
     ],
     "add_rms_norm-plain": [
         ("residual", {"residual": ones(6, 256, dtype=torch.float16)}),

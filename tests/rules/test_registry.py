@@ -10,7 +10,7 @@ from tests import oracle
 from tests.support.calls import MUTATING, OPERATORS, RESULTS, signature
 from tests.support.catalog import SAMPLES
 
-SGLANG_SIGNATURES = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "relu2")
+SGLANG_SIGNATURES = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "relu2", "per_token_group_quant")
 
 
 def test_no_operator_is_left_out_of_the_catalog():

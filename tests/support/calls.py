@@ -10,7 +10,7 @@ import torch
 from tests import oracle
 from tests.oracle import fusions, layouts
 from tests.oracle.groups import scale_mask
-from tests.oracle.skipping import outside, skipped_rows
+from tests.oracle.skipping import outside, skipped_rows, unquantized_rows
 
 from .asserts import assert_matches
 from .convert import numpy_dtype, to_numpy, torch_dtype
@@ -19,6 +19,7 @@ from .memory import GUARD_BYTE, Guarded
 _OUTPUT, _QUANTIZED = ("output",), ("q", "scale")
 RESULTS = {
     "per_token_group_quant_8bit": ("output_q", "output_s"),
+    "per_token_group_quant": ("output_q", "output_s"),
     "silu_and_mul": _OUTPUT,
     "gelu_and_mul": _OUTPUT,
     "gelu_tanh_and_mul": _OUTPUT,
@@ -194,6 +195,10 @@ class Call:
         arguments = {name: _for_oracle(value) for name, value in self.arguments.items()}
         if self.operator in fusions.PRODUCERS:
             arguments["produced"] = to_numpy(self.producer().run()[0])
+        elif self.arguments.get("fuse_silu_and_mul"):
+            rounds = self.arguments["silu_and_mul_mode"] == "legacy"
+            (produced,) = call("act_and_mul", self.args[0], "silu", round_activation=rounds).run()
+            arguments["produced"] = to_numpy(produced)
         elif self.operator == "qk_norm_rope":
             arguments["produced"] = [to_numpy(norm.run()[0]) for norm in self.head_norms()]
         return as_tuple(getattr(oracle, self.operator)(**arguments))
@@ -202,6 +207,8 @@ class Call:
         """None for a contiguous result."""
         if self.operator in MUTATING:
             return self.arguments[name].stride()
+        if name == "output_s" and self.arguments["column_major_scales"]:
+            return layouts.column_strides("column_tma", shape)
         layout = self.arguments.get("layout" if name == "scale" else "target")
         return layouts.column_strides(layout, shape) if layout in layouts.COLUMN_LAYOUTS else None
 
@@ -210,6 +217,9 @@ class Call:
         given = self.arguments
         gating = {k: _for_oracle(given[k]) for k in inspect.signature(skipped_rows).parameters if k in given}
         *leading, width = self.args[0].shape or (1,)
+        if "masked_m" in given:
+            names = list(inspect.signature(unquantized_rows).parameters)[1:]
+            return [unquantized_rows(tuple(leading), *(_for_oracle(given[k]) for k in names))[..., None]] * 2
         if "row_indices" in given:
             rows = outside(to_numpy(given["row_indices"]), *leading)
         elif gating:

@@ -219,6 +219,13 @@ SAMPLES = (
         e5m2_packed=lambda m: m.group_quant(E5M2, _I32, "packed_tma", 48, 57344.0, True),
     ),
     *_samples(
+        "per_token_group_quant",
+        fp8=lambda m: (m.x(),),
+        masked=lambda m: (m.batch(2), 64, True, True, m.row_counts(), E4M3, True),
+        sorted_int8=lambda m: (m.x(), 32, False, False, None, _I8, m.sorted_rows()),
+        dense=lambda m: (m.gate_and_up(), 128, True, True, {"silu_and_mul_mode": "dense"}),
+    ),
+    *_samples(
         "silu_and_mul",
         plain=lambda m: (m.gate_and_up(),),
         expert_ids=lambda m: (m.gate_and_up(), m.expert_ids()),
@@ -354,7 +361,12 @@ SAMPLES = (
         int4=lambda m: m.linear_int4(32),
     ),
     *_samples("hadamard_transform", plain=lambda m: (m.blocks(), 32)),
-    *_samples("act", gelu=lambda m: (m.x(), "gelu"), relu2=lambda m: (m.x(), "relu2")),
+    *_samples(
+        "act",
+        gelu=lambda m: (m.x(), "gelu"),
+        relu2=lambda m: (m.x(), "relu2"),
+        sigmoid=lambda m: (m.x(), "sigmoid"),
+    ),
     *_samples(
         "act_quantize",
         silu_fp8=lambda m: (m.x(), "silu", "fp8"),
@@ -367,10 +379,12 @@ SAMPLES = (
         swiglu_oai=lambda m: (m.gate_and_up(), "swiglu_oai", 7.0),
         row_counts=lambda m: (m.batch(2), "silu", None, None, 1, m.row_counts()),
         up=lambda m: (m.x(), "silu", 3.0, m.expert_ids(), {"up": m.x()}),
+        rounded_sigmoid=lambda m: (m.x(), "sigmoid", {"up": m.x(), "round_activation": True}),
     ),
     *_samples(
         "act_and_mul_quantize",
         silu_fp8=lambda m: (m.gate_and_up(), "silu", "fp8"),
+        rounded=lambda m: (m.gate_and_up(), "silu", "fp8", {"round_activation": True}),
         expert_ids=lambda m: (m.gate_and_up(), "gelu", "mxfp4", *_NO_FORMAT_OPTIONS, 3.0, m.expert_ids()),
         row_counts=lambda m: (m.batch(2), "silu", "fp8", 128, "column_tma", *[None] * 4, 1, m.row_counts()),
         up=lambda m: (m.x(), "swiglu_oai", "mxfp8", {"up": m.x(), "expert_ids": m.expert_ids()}),
@@ -391,12 +405,20 @@ SAMPLES = (
         plain=lambda m: (m.x(), m.weight(), 1e-6),
         float32_weight=lambda m: (m.batch(), m.weight(_F32), 1e-5),
         weight_offset=lambda m: (m.x(), m.noise(1, m.width), 1e-6, {"weight_offset": 1.0}),
+        output_gate=lambda m: (m.x(), m.weight(), 1e-6, {"output_gate": m.x()}),
+        modulated_sigmoid=lambda m: (
+            m.batch(),
+            m.weight(),
+            1e-6,
+            m.modulation(m.per_batch, bias=m.weight(), output_gate=m.batch(), output_activation="sigmoid"),
+        ),
     ),
     *_samples(
         "rms_norm_quantize",
         fp8_whole_row=lambda m: (m.x(), m.weight(), 1e-6, "fp8", -1),
         nvfp4=lambda m: (m.x(), m.weight(), 1e-6, "nvfp4", None, "swizzled", None, m.global_scale(m.rows)),
         static=lambda m: (m.x(), m.weight(), 1e-6, "fp8", m.static(1)),
+        output_gate=lambda m: (m.x(), m.weight(), 1e-6, "fp8", {"output_gate": m.x()}),
     ),
     *_samples(
         "add_rms_norm",

@@ -9,8 +9,10 @@ FP4_FORMATS = ("mxfp4", "nvfp4")
 ANY_GROUP_FORMATS = ("fp8", "int8")
 
 HADAMARD_SIZES = (16, 32, 64, 128)
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2")
-GATED_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu2", "sigmoid")
+GATED_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai", "sigmoid")
+ROUNDED_ACTIVATIONS = tuple(name for name in GATED_ACTIVATIONS if name in ACTIVATIONS)
+OUTPUT_ACTIVATIONS = ("silu", "sigmoid")
 
 NARROW_WIDTHS = (1, 2, 3, 6, 12, 15, 24, 30, 48, 96, 127, 128, 130, 160, 256, 384, 520, 1024, 1536)
 WIDE_WIDTHS = (2880, 3420, 4096, 7168, 18432, 40000, 70001, 300000)

@@ -113,7 +113,9 @@ class _Draws:
         if "row_counts" not in options or self.pick(False, False, True):
             options["expert_ids"], options["expert_step"] = self.experts(shape)
         x = self.gate_and_up(shape) if options["up"] is None else self.values(shape)
-        return x, self.pick(*formats.GATED_ACTIVATIONS), options
+        activation = self.pick(*formats.GATED_ACTIVATIONS)
+        options["round_activation"] = activation in formats.ROUNDED_ACTIVATIONS and self.pick(False, True)
+        return x, activation, options
 
     def operand(self, shape):
         return self.values(shape, self.pick(self.dtype, torch.float32))
@@ -151,15 +153,28 @@ class _Draws:
         ue8m0 = scale_dtype != torch.float32 or self.pick(False, True)
         return self.values(shape), q, scale, group_size, self.pick(1e-10, 0.0, 2.0), *limits, ue8m0
 
+    def sorted_rows(self, shape):
+        rows = math.prod(shape[:-1])
+        return {
+            "sorted_token_ids": self.integers((rows + self.pick(0, 2),), range(-1, 9)),
+            "num_tokens_post_padded": self.integers(self.pick((), (1,)), range(-1, rows + 2)),
+            "num_valid_tokens": self.pick(7, 0, -1, 2**40),
+        }
+
+    def per_token_group_quant(self):
+        is_column_major, fuses = self.pick(False, True), self.pick(False, True)
+        shape = self.shape(1 + is_column_major)
+        counts = self.counted(shape, {}).get("row_counts")
+        options = self.sorted_rows(shape) if counts is None and self.pick(False, True) else {}
+        options["silu_and_mul_mode"] = self.pick("legacy", "dense")
+        x = self.gate_and_up(shape) if fuses else self.values(shape)
+        size, ue8m0, code = self.draw(_GROUP_SIZES), self.pick(False, True), self.pick(E4M3, torch.int8)
+        return x, size, ue8m0, fuses, counts, code, is_column_major, options
+
     def silu_and_mul(self):
         shape = self.shape()
-        rows, (expert_ids, step), sorting = math.prod(shape[:-1]), self.experts(shape), {}
-        if expert_ids is not None and self.pick(False, True):
-            sorting = {
-                "sorted_token_ids": self.integers((rows + self.pick(0, 2),), range(-1, 9)),
-                "num_tokens_post_padded": self.integers(self.pick((), (1,)), range(-1, rows + 2)),
-                "num_valid_tokens": self.pick(7, 0, -1, 2**40),
-            }
+        expert_ids, step = self.experts(shape)
+        sorting = self.sorted_rows(shape) if expert_ids is not None and self.pick(False, True) else {}
         return self.gate_and_up(shape), expert_ids, step, sorting
 
     gelu_and_mul = gelu_tanh_and_mul = silu_and_mul
@@ -304,10 +319,20 @@ class _Draws:
     def act_and_mul_quantize(self):
         return self.gated(*self.format())
 
+    def gated_norm(self, shape, options):
+        gate, activation = self.perhaps(self.values, shape), self.pick(*formats.OUTPUT_ACTIVATIONS)
+        return self.norm(shape, options | {"output_gate": gate, "output_activation": activation})
+
     def rms_norm(self):
-        return self.norm(self.shape(), {})
+        return self.gated_norm(self.shape(), {})
 
     def rms_norm_quantize(self):
+        return self.gated_norm(*self.format())
+
+    def layer_norm(self):
+        return self.norm(self.shape(), {})
+
+    def layer_norm_quantize(self):
         return self.norm(*self.format())
 
     def add_rms_norm(self):
@@ -316,7 +341,6 @@ class _Draws:
     def add_rms_norm_quantize(self):
         return self.norm(*self.format(), adds=True)
 
-    layer_norm, layer_norm_quantize = rms_norm, rms_norm_quantize
     add_layer_norm, add_layer_norm_quantize = add_rms_norm, add_rms_norm_quantize
 
     def rope(self):

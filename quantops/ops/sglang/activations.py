@@ -1,40 +1,10 @@
-"""SGLang's operators, under its signatures. Every function here can be scripted."""
+"""Activations, under SGLang's signatures."""
 
 import torch
 from torch import Tensor
 
 SUPPORTED_ACTIVATIONS = {"silu", "gelu", "gelu_tanh"}
 SUPPORTED_UNARY_ACTIVATIONS = {"relu2"}
-
-
-def per_token_group_quant_8bit(
-    input: Tensor,
-    output_q: Tensor,
-    output_s: Tensor,
-    group_size: int,
-    eps: float,
-    fp8_min: float,
-    fp8_max: float,
-    scale_ue8m0: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """Quantize groups of the last dimension into `output_q` and `output_s`, and return those two.
-
-    Args:
-        input: `[..., K]`.
-        output_q: `[..., K]`, in FP8 or int8.
-        output_s: `[..., groups]`, whose dtype and strides choose the layout.
-        eps: the least amax of a group.
-        fp8_min, fp8_max: the range of the codes.
-        scale_ue8m0: rounds scales up to powers of two.
-
-    >>> q, scale = torch.empty(1, 128, dtype=torch.int8), torch.empty(1, 1)
-    >>> quantops.per_token_group_quant_8bit(torch.full((1, 128), 254.0), q, scale, 128, 1e-10, -127, 127)[1]
-    tensor([[2.]])
-    """
-    torch.ops.quantops.per_token_group_quant_8bit(
-        input, output_q, output_s, group_size, eps, fp8_min, fp8_max, scale_ue8m0
-    )
-    return output_q, output_s
 
 
 def _halved_shape(input: Tensor) -> list[int]:
@@ -176,6 +146,47 @@ def gelu_tanh_and_mul(
     return out
 
 
+def silu_and_mul_with_fp32_gate(input: Tensor) -> Tensor:
+    """`silu_and_mul`, which computes in float32 and rounds only the product."""
+    return torch.ops.quantops.silu_and_mul(input)
+
+
+def _round_and_mul(activation: str, input: Tensor, out: Tensor | None, limit: float | None) -> Tensor:
+    if out is None:
+        return torch.ops.quantops.act_and_mul(input, activation, limit, round_activation=True)
+    output = _view_as_result(f"{activation}_and_mul_with_activation_rounding", out, _halved_shape(input))
+    torch.ops.quantops.act_and_mul(input, activation, limit, output=output, round_activation=True)
+    return out
+
+
+def silu_and_mul_with_activation_rounding(
+    input: Tensor, out: Tensor | None = None, clamp_limit: float = 0.0
+) -> Tensor:
+    """`silu_and_mul` that rounds SiLU to the dtype of `input` before the product, as eager torch does.
+
+    A positive `clamp_limit` is the `limit` of `act_and_mul`, and zero or less means none.
+    """
+    return _round_and_mul("silu", input, out, None if clamp_limit <= 0 else clamp_limit)
+
+
+def silu_and_mul_with_activation_rounding_(input: Tensor) -> Tensor:
+    """Write `silu_and_mul_with_activation_rounding` over the first half of each row, and return that half."""
+    if input.dim() == 0 or input.size(-1) % 2 != 0:
+        raise RuntimeError(
+            "quantops::silu_and_mul_with_activation_rounding_: expected input to have an even last size, "
+            f"got shape {list(input.shape)}"
+        )
+    width = input.size(-1) // 2
+    gate, up = input.narrow(-1, 0, width), input.narrow(-1, width, width)
+    torch.ops.quantops.act_and_mul(gate, "silu", output=gate, up=up, round_activation=True)
+    return gate
+
+
+def gelu_and_mul_with_activation_rounding(input: Tensor, out: Tensor | None = None) -> Tensor:
+    """`gelu_and_mul` that rounds GELU to the dtype of `input` before the product, as eager torch does."""
+    return _round_and_mul("gelu", input, out, None)
+
+
 def relu2(input: Tensor, out: Tensor | None = None, fast_math: bool = True) -> Tensor:
     """Return `max(input, 0)` squared. The result is exact whatever `fast_math` says.
 
@@ -225,46 +236,3 @@ def run_unary_activation(
     if op_name != "relu2":
         raise RuntimeError(f"quantops::run_unary_activation: expected op_name to be relu2, got '{op_name}'")
     return relu2(input, out, fast_math)
-
-
-def residual_gate_add(residual: Tensor, update: Tensor, gate: Tensor) -> Tensor:
-    """Return `(residual + update * gate).to(residual.dtype)`, with the bits that eager torch gives.
-
-    `update` has the shape of `residual`, and `gate` broadcasts to it.
-
-    >>> quantops.residual_gate_add(torch.ones(2), torch.ones(2), torch.tensor([2.0, 3.0]))
-    tensor([3., 4.])
-    """
-    return torch.ops.quantops.residual_gate_add(residual, update, gate)
-
-
-def diffusion_residual_gate_add(residual: Tensor, update: Tensor, gate: Tensor) -> Tensor:
-    """`residual_gate_add`, under the name that SGLang registers."""
-    return torch.ops.quantops.diffusion_residual_gate_add(residual, update, gate)
-
-
-def can_use_residual_gate_add_cuda(residual: Tensor, update: Tensor, gate: Tensor) -> bool:
-    """Say whether these make a valid call on one GPU, with three dtypes that agree."""
-    if not residual.is_cuda or residual.dtype not in [torch.bfloat16, torch.float16, torch.float32]:
-        return False
-    fits = update.shape == residual.shape and gate.dim() <= residual.dim()
-    for tensor in [residual, update, gate]:
-        fits = fits and tensor.device == residual.device and tensor.dtype == residual.dtype
-        fits = fits and tensor.layout == torch.strided
-    for dim in range(-gate.dim(), 0):
-        fits = fits and (gate.size(dim) == 1 or gate.size(dim) == residual.size(dim))
-    return fits
-
-
-def residual_gate_add_cuda(residual: Tensor, update: Tensor, gate: Tensor) -> Tensor:
-    """`residual_gate_add`, or RuntimeError unless `can_use_residual_gate_add_cuda`."""
-    if not can_use_residual_gate_add_cuda(residual, update, gate):
-        found = [
-            f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}" for tensor in [residual, update, gate]
-        ]
-        raise RuntimeError(
-            "quantops::residual_gate_add_cuda: expected residual, update and gate on one CUDA device, of one "
-            "float dtype, with update shaped like residual and gate broadcasting to it, got "
-            + ", ".join(found)
-        )
-    return residual_gate_add(residual, update, gate)

@@ -1,0 +1,1 @@
+"""SGLang's operators, under its signatures. Every function here can be scripted."""
