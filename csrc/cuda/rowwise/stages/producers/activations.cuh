@@ -38,14 +38,17 @@ struct Activate : Reader<T, Rows> {
 
   template <int N, class Place>
   __device__ __forceinline__ Chunk<T, N> compute(const Chunk<T, N>& fetched, Place place) const {
-    Floats<N> values = fetched.widen();
+    // Each function's branch ends in a packed chunk, which saves registers where there are several.
+    Chunk<T, N> result = fetched;
     with_function(Functions{}, function, [&]<class Function>(Function) {
+      Floats<N> values = fetched.widen();
       for (int i = 0; i < N; ++i) {
         const float activated = Function::apply(values.at[i]);
         values.at[i] = KeepsZero<Function> || (Place::kIsAligned ? 0 : i) < place.count ? activated : 0.0f;
       }
+      result = Chunk<T, N>::narrow(values);
     });
-    return Chunk<T, N>::narrow(values);
+    return result;
   }
 };
 

@@ -116,12 +116,26 @@ struct GeneralNorm {
       const char* gates = given.output_gate.at(place_of(0).row);
       unrolled<Chunks>([&](int j) {
         const auto place = place_of(j);
-        apply_output_gate(given.output_activation,
-                          Chunk<T, N>::load(gates + byte_offset<T>(place.col), place), values[j]);
+        gate_in_pieces(Chunk<T, N>::load(gates + byte_offset<T>(place.col), place), values[j]);
       });
     }
     unrolled<Chunks>(
         [&](int j) { chunks[j] = Chunk<T, N>::narrow(values[j]).zero_unless(place_of(j).count > 0); });
+  }
+
+  // A whole chunk at once would take registers from every call, with a gate or not.
+  template <int N>
+  __device__ __forceinline__ void gate_in_pieces(const Chunk<T, N>& gates, Floats<N>& values) const {
+    constexpr int kSize = 4;
+    using Piece = Chunk<T, kSize>;
+    unrolled<N / kSize>([&](int k) {
+      Piece piece;
+      Floats<kSize> some;
+      for (int i = 0; i < Piece::kWords; ++i) piece.words.at[i] = gates.words.at[k * Piece::kWords + i];
+      for (int i = 0; i < kSize; ++i) some.at[i] = values.at[k * kSize + i];
+      apply_output_gate(given.output_activation, piece, some);
+      for (int i = 0; i < kSize; ++i) values.at[k * kSize + i] = some.at[i];
+    });
   }
 
   // Each branch takes all of a thread's chunks, so that their loads are in flight together.
