@@ -5,11 +5,12 @@ from benchmarks.suites.cliffs import Cliffs
 from benchmarks.suites.decode import Decode
 from benchmarks.suites.experts import Experts
 from benchmarks.suites.fp4 import CpuFp4, Fp4
+from benchmarks.suites.gates import Gates
 from benchmarks.suites.large import Cpu, Table
 from benchmarks.suites.linear import Linear
 from benchmarks.suites.mlp import Mlp
 from benchmarks.suites.models import Models
 
-_GPU = (Table(), Mlp(), Models(), Decode(), Experts(), Fp4(), Linear(), Cliffs(), Backward())
+_GPU = (Table(), Mlp(), Models(), Decode(), Experts(), Fp4(), Gates(), Linear(), Cliffs(), Backward())
 _CPU = (Cpu(), CpuFp4(), CpuBackward())
 SUITES = {suite.name: suite for suite in (*_GPU, *_CPU)}

@@ -63,6 +63,7 @@ def test_cases_and_peers_have_distinct_names(suite):
     ["models"],
     ["experts"],
     ["fp4"],
+    ["gates"],
     ["backward"],
     ["decode", 1],
     ["mlp", 16],
