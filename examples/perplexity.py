@@ -90,7 +90,7 @@ RECIPES |= {
 }
 RECIPES |= {
     f"int4-{size}{'-search' * (rule == 'search')}-weights": Recipe(partial(int4, size, rule), unquantized)
-    for size in (128, 32)
+    for size in (128, 64, 32)
     for rule in ("exact", "search")
 }
 
