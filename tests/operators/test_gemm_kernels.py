@@ -46,7 +46,7 @@ def split_of(plan):
 SCHEDULES = {
     "several whole tiles for a CTA": (2, 40, 2047, 256, lambda tiles, ctas: tiles == 0),
     "CTAs that share one tile": (11, 40, 101, 8192, lambda tiles, ctas: tiles == 1 and ctas > 4),
-    "shares that cross tiles": (5, 30, 700, 8256, lambda tiles, ctas: tiles > 1 and ctas % tiles != 0),
+    "shares that cross tiles": (5, 30, 380, 8256, lambda tiles, ctas: tiles > 1 and ctas % tiles != 0),
     "whole tiles and then shares": (4, 100, 1100, 4160, lambda tiles, ctas: 0 < tiles < 4),
 }
 

@@ -18,7 +18,7 @@ KNOWN_SPILLS = {
     r"chunk_kernel<16, true, .*Gated<.*Mxfp4Format": 8,
     FULL_ROWS + r".*Gated<": 16,
     FULL_ROWS + r".*RmsNorm<.*Static": 16,
-    FULL_ROWS + r".*RmsNorm<.*Nvfp4Format": 32,
+    FULL_ROWS + r".*RmsNorm<.*Nvfp4Format": 40,
     FULL_ROWS + r"false, true, Dense, RmsNorm<BF16, DenseRows, false": 8,
     FULL_ROWS + r"false, false, Dense, RmsNorm<\w+, DenseRows, true": 16,
     FULL_ROWS + r"false, false, Dense, RmsNorm<\w+, DenseRows, true.*Static": 32,

@@ -1,7 +1,6 @@
 #include "cuda/gemm/plan.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "quantops/info.h"
 
@@ -10,9 +9,11 @@ namespace {
 
 // Kernels index in 32 bits.
 constexpr int64_t kLargestSize = 1 << 30;
-// Up to the first M, mma.sync is faster than wgmma. Beyond the second, decoding the weights and calling
-// cuBLAS is.
-constexpr int64_t kLargestMmaM = 16, kLargestWgmmaM = 2048;
+// Beyond this, decoding the weights and calling cuBLAS is faster.
+constexpr int64_t kLargestWgmmaM = 4096;
+
+// Up to this, mma.sync is faster than wgmma.
+int64_t largest_mma_m(Format format) { return format == Format::kInt4 ? 8 : 16; }
 
 }  // namespace
 
@@ -21,9 +22,8 @@ std::optional<Plan> make_plan(const Gemm& gemm, GpuFacts gpu, bool runs_sm90a) {
   if (!format || std::ranges::count(kInputTypes, gemm.dtype) == 0 ||
       std::max({gemm.m, gemm.n, gemm.k}) > kLargestSize)
     return std::nullopt;
-  const bool forced = getenv("QUANTOPS_TILE") != nullptr;  // TUNING
   std::optional<sm80::Plan> by_mma = sm80::make_plan(gemm, *format, gpu);
-  if (runs_sm90a && (forced || (gemm.m <= kLargestWgmmaM && (gemm.m > kLargestMmaM || !by_mma)))) {
+  if (runs_sm90a && gemm.m <= kLargestWgmmaM && (gemm.m > largest_mma_m(*format) || !by_mma)) {
     if (std::optional<sm90::Plan> by_wgmma = sm90::make_plan(gemm, *format, gpu)) {
       (by_wgmma->reduction ? *by_wgmma->reduction : by_wgmma->shape).next_starts_early = early_launch();
       return by_wgmma;

@@ -38,7 +38,8 @@ __device__ __forceinline__ uint64_t swizzled_descriptor(uint32_t shared) {
   return (shared >> 4 & 0x3FFF) | kLeadingOffset | kEightRowsApart | kSwizzle128;
 }
 
-#define QUANTOPS_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define QUANTOPS_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define QUANTOPS_NAMES_16 QUANTOPS_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define QUANTOPS_NAMES_32 \
   QUANTOPS_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define QUANTOPS_NAMES_48 \
@@ -49,10 +50,10 @@ __device__ __forceinline__ uint64_t swizzled_descriptor(uint32_t shared) {
   QUANTOPS_NAMES_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
 #define QUANTOPS_NAMES_96 \
   QUANTOPS_NAMES_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define QUANTOPS_NAMES_128                                                                                   \
-  QUANTOPS_NAMES_96                                                                                          \
-      ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
-      "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define QUANTOPS_NAMES_128                                                                               \
+  QUANTOPS_NAMES_96                                                                                      \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
+  "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define QUANTOPS_D8(i)                                                                        \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
       "+f"(d[i + 6]), "+f"(d[i + 7])
@@ -73,7 +74,10 @@ __device__ __forceinline__ uint64_t swizzled_descriptor(uint32_t shared) {
 // 2t and 8j + 2t + 1 of row g, and then of row g + 8.
 template <class T, int N>
 __device__ __forceinline__ void wgmma_m64k16(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b) {
-  static_assert(N % 32 == 0 && N <= 256 && N != 224);
+  static_assert(N == 16 || (N % 32 == 0 && N <= 256 && N != 224));
+  if constexpr (N == 16) {
+    QUANTOPS_WGMMA("16", QUANTOPS_NAMES_8, "{%8, %9, %10, %11}, %12", QUANTOPS_D8(0));
+  }
   if constexpr (N == 32) {
     QUANTOPS_WGMMA("32", QUANTOPS_NAMES_16, "{%16, %17, %18, %19}, %20", QUANTOPS_D8(0), QUANTOPS_D8(8));
   }

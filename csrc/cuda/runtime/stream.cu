@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "cuda/runtime/early_edge.cuh"
+#include "cuda/runtime/spreading.h"
 #include "cuda/runtime/stream.h"
 #include "info/errors.cuh"
 #include "quantops/info.h"
@@ -14,6 +15,8 @@ namespace {
 
 // A kernel has to ask for more than this.
 constexpr int kDefaultSharedBytes = 48 << 10;
+// A grid with more threads than this for each multiprocessor fills them all anyway.
+constexpr int kMostThreadsToSpread = 1536;
 
 struct alignas(8) DeviceFacts {
   int16_t multiprocessors, code_path;
@@ -47,6 +50,28 @@ DeviceFacts facts_of(int device) {
   return facts;
 }
 
+// The dynamic shared memory to launch with, which the kernel is allowed from then on.
+int grant_shared_bytes(const void* kernel, const LaunchShape& shape, bool starts_early, int device) {
+  const DeviceFacts facts = facts_of(device);
+  int bytes = shape.shared_bytes, static_bytes = 0;
+  const int64_t threads = ceil_div(shape.blocks, facts.multiprocessors) * shape.threads_x * shape.threads_y;
+  if (starts_early && bytes == 0 && threads <= kMostThreadsToSpread) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel), device);
+    static_bytes = static_cast<int>(attributes.sharedSizeBytes);
+    bytes = at_least(
+        shared_bytes_to_spread(shape.blocks, {facts.multiprocessors, facts.shared_bytes, facts.code_path}) -
+            static_bytes,
+        0);
+  }
+  // Always the most, since other threads launch the kernel too.
+  if (static_bytes + bytes > kDefaultSharedBytes)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               facts.shared_bytes - static_bytes),
+          device);
+  return bytes;
+}
+
 }  // namespace
 
 Stream::Stream(const Runtime& runtime) : device_(runtime.device), stream_(runtime.stream) {
@@ -55,28 +80,23 @@ Stream::Stream(const Runtime& runtime) : device_(runtime.device), stream_(runtim
 }
 
 void Stream::launch_untyped(const LaunchShape& shape, const void* kernel, void** arguments) const {
-  // Always the most, since other threads launch the kernel too.
-  if (shape.shared_bytes > kDefaultSharedBytes)
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               facts_of(device_).shared_bytes),
-          device_);
-
   const auto stream = static_cast<cudaStream_t>(stream_);
   // The code decides, not the GPU: older code on a newer GPU has no wait in it.
   const bool waits = gpu_.code_path >= 90;
   const cudaGraphNode_t predecessor = waits ? only_predecessor(stream) : nullptr;
   // One of ours that signals the next kernel picks a better moment than its own launch.
   thread_local cudaGraphNode_t last_signalling = nullptr;
-  const char* knob = getenv("QUANTOPS_NO_EDGE");  // TUNING
-  const bool has_early_edge = !knob && predecessor != nullptr && predecessor != last_signalling &&
-                              allows_early_start(predecessor, stream) && follow(predecessor, stream, true);
+  const bool wants_early_edge =
+      predecessor != nullptr && predecessor != last_signalling && allows_early_start(predecessor, stream);
+  const int shared_bytes = grant_shared_bytes(kernel, shape, wants_early_edge, device_);
+  const bool has_early_edge = wants_early_edge && follow(predecessor, stream, true);
 
   cudaLaunchAttribute overlap;
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {dim3(static_cast<unsigned>(shape.blocks)),
                                      dim3(shape.threads_x, shape.threads_y),
-                                     static_cast<size_t>(shape.shared_bytes),
+                                     static_cast<size_t>(shared_bytes),
                                      stream,
                                      &overlap,
                                      waits && !has_early_edge ? 1u : 0u};

@@ -47,7 +47,19 @@ class Dequantizer {
         has_float_scales_(given.scales.dtype == DType::kF32),
         zero_points_(given.zero_points.rows.data),
         zero_point_stride_(given.zero_points.rows.stride),
-        groups_(static_cast<int>(given.scales.groups)) {}
+        groups_(static_cast<int>(given.scales.groups)),
+        is_plain_(given.tiling.group_size(k) == Format::kGroupSize && scale_dtype_ == T::kId &&
+                  zero_points_ == nullptr) {}
+
+  // INT4 as our quantizer makes it. In the copy, the compiler knows that, and leaves out the mainloop's
+  // branches.
+  __device__ __forceinline__ bool is_plain() const { return is_plain_; }
+  __device__ __forceinline__ Dequantizer as_plain() const {
+    Dequantizer plain = *this;
+    plain.is_plain_ = true, plain.has_float_scales_ = false, plain.scale_dtype_ = T::kId,
+    plain.zero_points_ = nullptr;
+    return plain;
+  }
 
   __device__ __forceinline__ const char* codes_of(uint32_t row) const { return codes_.at<Element>(row, 0); }
 
@@ -66,7 +78,9 @@ class Dequantizer {
   __device__ __forceinline__ const char* zero_points_of(uint32_t row) const {
     return zero_points_ + row * zero_point_stride_;
   }
-  __device__ __forceinline__ int group_of(uint32_t vector) const { return by_group_vectors_.divide(vector); }
+  __device__ __forceinline__ int group_of(uint32_t vector) const {
+    return kIsInt4 && is_plain_ ? vector / kKTileVectors : by_group_vectors_.divide(vector);
+  }
   __device__ __forceinline__ int groups() const { return groups_; }
 
   __device__ __forceinline__ uint32_t read_scales(const char* shared,
@@ -117,6 +131,7 @@ class Dequantizer {
   const char* zero_points_;
   int64_t zero_point_stride_;
   int groups_;
+  bool is_plain_;
 };
 
 }  // namespace quantops::cuda::gemm::sm80

@@ -1,113 +1,41 @@
 // The GEMM for a small M, which takes about as long as reading the weights does.
-//
-// The weights are mma.sync's 16-row A operand, dequantized in registers, and x is its 8-column B operand. The
-// warps along threadIdx.x split K, and add their accumulators in a fixed order. Those along threadIdx.y have
-// weights of their own, and share x.
-//
-// Both operands come through a cp.async pipeline in shared memory. Loaded into registers, x would wait behind
-// the weights for as long as those take to come from memory.
 #pragma once
 
-#include "cuda/gemm/epilogue.cuh"
-#include "cuda/gemm/sm80/dequantizer.cuh"
-#include "cuda/gemm/sm80/loaders.cuh"
-#include "cuda/ptx/mma.cuh"
+#include "cuda/gemm/sm80/mainloop.cuh"
 
 namespace quantops::cuda::gemm::sm80 {
 
-// Adds up the accumulators of the warps that split K. Each thread then finishes a few rows of the column that
-// `column` describes. The whole CTA calls it.
-template <int MFragments, int NFragments, class T>
-__device__ __forceinline__ void reduce_and_store(const float (&accumulators)[MFragments][NFragments][4],
-                                                 char* shared, const Schedule& schedule,
-                                                 const Epilogue<T>& epilogue,
-                                                 typename Epilogue<T>::Column column, uint32_t first_m,
-                                                 uint32_t n) {
-  constexpr int kTileN = 16 * NFragments;
-  using Partial = float[8 * MFragments][kTileN + kAccumulatorPadding];
-  const uint32_t lane = threadIdx.x % kWarpSize, warps_k = blockDim.x / kWarpSize;
-  Partial* partials = reinterpret_cast<Partial*>(shared) + threadIdx.y * warps_k;
-  __syncthreads();
-  unrolled<MFragments>([&](int fragment) {
-    unrolled<4 * NFragments>([&](int i) {
-      partials[threadIdx.x / kWarpSize][8 * fragment + lane % 4 * 2 + i % 2][i / 2 * 8 + lane / 4] =
-          accumulators[fragment][i / 4][i % 4];
-    });
-  });
-  __syncthreads();
+// The rows of an M tile, in x and in the output.
+struct AdjacentRows {
+  DenseRows x;
+  uint32_t first, count;
 
-  const uint32_t rows = n < schedule.n ? min(schedule.tile_m, schedule.m - first_m) : 0;
-  const auto finish = epilogue.function_of(column);
-#pragma unroll 1
-  for (uint32_t row = threadIdx.x / kTileN; row < rows; row += blockDim.x / kTileN) {
-    float total = 0;
-#pragma unroll 4
-    for (uint32_t warp = 0; warp < warps_k; ++warp) total += partials[warp][row][threadIdx.x % kTileN];
-    global_at<uint16_t>(epilogue.output_at(first_m + row, n)) = encode_one<T>(finish(total));
+  __device__ __forceinline__ uint32_t output_row(uint32_t row) const { return first + row; }
+
+  // Goes through x from one row and byte on.
+  struct Cursor {
+    const char* start;
+    int64_t stride;
+
+    __device__ __forceinline__ const char* address() const { return start; }
+    __device__ __forceinline__ void advance(int rows, size_t bytes = 0) { start += bytes + rows * stride; }
+  };
+
+  __device__ __forceinline__ Cursor cursor(uint32_t row, uint32_t byte) const {
+    return {kept_in_registers(x.data + (first + row) * x.stride + byte), x.stride};
   }
-}
+};
 
 template <Tile Id, class Weights>
 __global__ void __maxnreg__(shape_of(Id).registers)
     mma_kernel(NextKernel next, const __grid_constant__ Schedule schedule,
                const __grid_constant__ DenseRows x, const __grid_constant__ Weights weights,
                const __grid_constant__ Epilogue<typename Weights::Value> epilogue) {
-  using T = typename Weights::Value;
-  constexpr WarpTile kTile = shape_of(Id);
-  constexpr int kMFragments = kTile.m / 8, kNFragments = kTile.n / 16;
   extern __shared__ __align__(128) char shared[];
   const uint32_t n_tile = schedule.by_m_tiles.divide(blockIdx.x);
-  const uint32_t first_n = (n_tile * blockDim.y + threadIdx.y) * kTile.n;
   const uint32_t first_m = (blockIdx.x - n_tile * schedule.m_tiles) * schedule.tile_m;
-  const uint32_t warp_k = threadIdx.x / kWarpSize, warps_k = blockDim.x / kWarpSize;
-  const WeightLoader<kNFragments, Weights> weight_loader(schedule, weights, first_n);
-  const XLoader<typename Weights::Element, kTile.x_copies> x_loader(schedule, x, first_m);
-  char* const staged_weights = shared + (threadIdx.y * warps_k + warp_k) * weight_loader.kBytes;
-  char* const staged_x =
-      shared + blockDim.y * warps_k * weight_loader.kBytes + warp_k * schedule.tile_m * x_loader.kRowBytes;
-  const uint32_t iteration_vectors = warps_k * kKTileVectors;
-  const auto load_stage = [&](uint32_t vector, uint32_t stage) {
-    weight_loader.load_async(staged_weights + stage, vector);
-    x_loader.load_async(staged_x + stage, vector);
-    ptx::cp_async_commit();
-  };
-
-  // The prologue fills the pipeline.
-  uint32_t vector = warp_k * kKTileVectors;
-  wait_for_earlier_kernels(next);
-  unrolled<kStages - 1>([&](int i) { load_stage(vector + i * iteration_vectors, i * schedule.stage_bytes); });
-  const uint32_t n = first_n + threadIdx.x % kTile.n;
-  const auto column = n < schedule.n ? epilogue.load(n) : typename Epilogue<T>::Column{};
-
-  // The mainloop.
-  float accumulators[kMFragments][kNFragments][4] = {};
-  uint32_t stage = 0, free_stage = (kStages - 1) * schedule.stage_bytes;
-#pragma unroll 1
-  for (uint32_t iteration = 0; iteration < schedule.iterations; ++iteration, vector += iteration_vectors) {
-    ptx::cp_async_wait<kStages - 2>();
-    __syncthreads();
-    typename Weights::CodeVector codes[weight_loader.kRows];
-    unrolled<weight_loader.kRows>(
-        [&](int i) { codes[i] = weight_loader.read(staged_weights + stage, vector, i); });
-    load_stage(vector + (kStages - 1) * iteration_vectors, free_stage);
-
-    unrolled<Weights::kFragments>([&](int k_fragment) {
-      Words<4> a[weight_loader.kRows];
-      unrolled<weight_loader.kRows>([&](int i) { a[i] = weights.decode(codes[i], k_fragment); });
-      unrolled<kMFragments>([&](int m_fragment) {
-        const Words<4> b = x_loader.read(staged_x + stage, m_fragment, k_fragment);
-        unrolled<2 * kNFragments>([&](int j) {
-          const int half = j / kNFragments * 2, i = j % kNFragments;
-          ptx::mma_m16n8k16<T>(accumulators[m_fragment][i], a[2 * i].at + half, a[2 * i + 1].at + half,
-                               b.at + half);
-        });
-      });
-    });
-    free_stage = stage;
-    stage = stage == (kStages - 1) * schedule.stage_bytes ? 0 : stage + schedule.stage_bytes;
-  }
-  ptx::cp_async_wait<0>();
-  reduce_and_store(accumulators, shared, schedule, epilogue, column, first_m, n);
+  const AdjacentRows rows = {x, first_m, min(schedule.tile_m, schedule.m - first_m)};
+  run_cta<Id>(shared, schedule, rows, n_tile, weights, epilogue, [next] { wait_for_earlier_kernels(next); });
 }
 
 }  // namespace quantops::cuda::gemm::sm80

@@ -90,19 +90,18 @@ class WeightLoader {
 };
 
 // A K tile of each row of x in the M tile, which the warps along y copy together, `Copies` at a time.
-template <class Element, int Copies>
+template <class Element, int Copies, class Rows>
 class XLoader {
  public:
   static constexpr uint32_t kVectorFragments = 16 / Element::kBits,
                             kFragments = kKTileVectors * kVectorFragments;
   static constexpr uint32_t kRowBytes = 16 * kFragments;
 
-  __device__ __forceinline__ XLoader(const Schedule& schedule, DenseRows x, uint32_t first_m)
-      : schedule_(schedule), stride_(x.stride) {
+  __device__ __forceinline__ XLoader(const Schedule& schedule, const Rows& rows) : schedule_(schedule) {
     const uint32_t lane = threadIdx.x % kWarpSize, fragment = lane % kFragments;
     const uint32_t row = threadIdx.y * kWarpRows + lane / kFragments;
-    left_ = min(schedule.tile_m, schedule.m - first_m) - row;
-    source_ = kept_in_registers(x.data + (first_m + row) * x.stride + 16 * fragment);
+    left_ = rows.count - row;
+    source_ = rows.cursor(row, 16 * fragment);
     vector_ = fragment / kVectorFragments;
     target_ = offset_of(row, fragment);
     read_ = offset_of(min(lane / 4, schedule.tile_m - 1), lane % 4 * kVectorFragments);
@@ -110,12 +109,13 @@ class XLoader {
 
   __device__ __forceinline__ void load_async(char* staged, uint32_t vector) const {
     const auto start_from = [&](int first) {
-      const char* source = source_ + size_t{vector} * (16 * kVectorFragments) + first * stride_;
+      typename Rows::Cursor source = source_;
+      source.advance(first, size_t{vector} * (16 * kVectorFragments));
       unrolled<kCopies>([&](int i) {
-        ptx::cp_async<16>(staged + target_ + (first + i * kRowsAtOnce) * kRowBytes, source,
+        ptx::cp_async<16>(staged + target_ + (first + i * kRowsAtOnce) * kRowBytes, source.address(),
                           vector + vector_ >= schedule_.k_vectors,
                           first + i * static_cast<int>(kRowsAtOnce) < left_);
-        source += kRowsAtOnce * stride_;
+        source.advance(kRowsAtOnce);
       });
     };
     start_from(0);
@@ -140,8 +140,7 @@ class XLoader {
   }
 
   const Schedule& schedule_;
-  const char* source_;
-  int64_t stride_;
+  typename Rows::Cursor source_;
   int left_;
   uint32_t vector_, target_, read_;
 };

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 
+#include "cuda/runtime/spreading.h"
+
 namespace quantops::cuda::gemm::sm80 {
 namespace {
 
 constexpr int kOldestCodePath = 80;
-constexpr int kReservedSharedBytes = 1024;  // by the driver, for each CTA
 
 bool has_codes_in_vectors(const Gemm& gemm) {
   const QuantizedRows& weights = gemm.weights;
@@ -81,11 +82,7 @@ std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu) {
   schedule.iterations = static_cast<uint32_t>(ceil_div(k_tiles, warps_k));
 
   const int64_t ctas = ceil_div(gemm.n, tile.n * warps_n) * schedule.m_tiles;
-  // CTAs that start early go wherever there is room, so none is left beyond a multiprocessor's share.
-  const int64_t per_sm = ceil_div(ctas, gpu.multiprocessors);
-  shared_bytes =
-      at_least(shared_bytes, static_cast<int>((gpu.shared_bytes + kReservedSharedBytes) / (per_sm + 1)) -
-                                 kReservedSharedBytes + 256);
+  shared_bytes = at_least(shared_bytes, shared_bytes_to_spread(ctas, gpu));
   return Plan{{rule.tile, gemm.dtype, format}, schedule, {ctas, kWarpSize * warps_k, warps_n, shared_bytes}};
 }
 

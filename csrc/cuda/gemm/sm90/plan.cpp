@@ -1,8 +1,7 @@
 // Tries every tile and every way to split the last wave, and takes what a cost model expects to be fastest.
 #include "cuda/gemm/sm90/plan.h"
 
-#include <cstdio>
-#include <cstdlib>
+#include "cuda/gemm/sm90/cost.h"
 
 namespace quantops::cuda::gemm::sm90 {
 namespace {
@@ -24,28 +23,6 @@ bool has_readable_scales(const Gemm& gemm, Format format) {
   return at_least(scales.rows.stride, gemm.weights.zero_points.rows.stride) <= UINT32_MAX;
 }
 
-struct Candidate {
-  int tile_m;
-  int stages;
-  int64_t whole_tiles, split_tiles, split_ctas;
-};
-
-// In microseconds, fitted to an H100 80GB HBM3.
-double expected_time(const Gemm& gemm, const Candidate& candidate, GpuFacts gpu) {
-  const StageLayout layout = {candidate.tile_m, bits_of(gemm.weights.element)};
-  const double k_tiles = static_cast<double>(ceil_div(gemm.k, layout.tile_k()));
-  const double steps = layout.tile_k() / 16 * (kTileN / 64);
-  const double k_tile_time = steps * at_least(candidate.tile_m / 2.0 + 4, 44.0) / 1700;
-  const double tile_values = candidate.tile_m * kTileN;
-  double time =
-      ceil_div(candidate.whole_tiles, gpu.multiprocessors) * (k_tiles * k_tile_time + tile_values / 30000);
-  if (candidate.split_tiles == 0) return time;
-  const int64_t partials =
-      candidate.split_ctas + (candidate.split_ctas % candidate.split_tiles ? candidate.split_tiles : 0);
-  return time + k_tiles * candidate.split_tiles / candidate.split_ctas * k_tile_time + 2 +
-         partials * tile_values * 8 / 5e6;
-}
-
 std::optional<Candidate> fastest_candidate(const Gemm& gemm, GpuFacts gpu) {
   std::optional<Candidate> fastest;
   double least_time = 0;
@@ -53,22 +30,13 @@ std::optional<Candidate> fastest_candidate(const Gemm& gemm, GpuFacts gpu) {
     const double time = expected_time(gemm, candidate, gpu);
     if (!fastest || time < least_time) fastest = candidate, least_time = time;
   };
-  int fm = 0, fn = 0, fs = 0, fst = 99;  // TUNING
-  if (const char* forced = getenv("QUANTOPS_TILE"))
-    sscanf(forced, "%d,%d,%d,%d", &fm, &fn, &fs, &fst);  // TUNING
   for (const int tile_m : kTileMs) {
     const StageLayout layout = {tile_m, bits_of(gemm.weights.element)};
-    const int stages = at_most(gpu.shared_bytes / (layout.bytes() + StageLayout::kBarrierBytes),
-                               fst != 99 ? 12 : int{kMostStages});
+    const int stages =
+        at_most(gpu.shared_bytes / (layout.bytes() + StageLayout::kBarrierBytes), layout.most_stages());
     const int64_t tiles = ceil_div(gemm.m, tile_m) * ceil_div(gemm.n, kTileN),
                   last_wave = tiles % gpu.multiprocessors;
     if (stages < kFewestStages || tiles > INT32_MAX / 2) continue;
-    if (fm) {  // TUNING
-      if (tile_m == fm)
-        return fs ? Candidate{tile_m, at_most(stages, fst), tiles - last_wave, last_wave, fs}
-                  : Candidate{tile_m, at_most(stages, fst), tiles, 0, 0};  // TUNING
-      continue;                                                            // TUNING
-    }  // TUNING
     consider({tile_m, stages, tiles, 0, 0});
     const int64_t units = last_wave * ceil_div(gemm.k, layout.tile_k());
     if (last_wave == 0 || units * gpu.multiprocessors > kMostSplitProduct) continue;

@@ -12,7 +12,7 @@ template <class T>
 __global__ void __launch_bounds__(kConsumerThreads)
     reduction_kernel(NextKernel next, const __grid_constant__ Schedule schedule, int tile_m,
                      const __grid_constant__ Epilogue<T> epilogue, const float4* partials) {
-  constexpr uint32_t kLoadsAtOnce = 4;
+  constexpr uint32_t kLoadsAtOnce = 8;
   const uint32_t fragments = tile_m / 8, split_tile = blockIdx.x / fragments,
                  fragment = blockIdx.x % fragments;
   const Work work = whole_tile(schedule, schedule.whole_tiles + split_tile);

@@ -43,14 +43,11 @@ struct ScaleSource {
 template <StageLayout Layout>
 __device__ __forceinline__ void prefetch_scales(const Schedule& schedule, const ScaleSource& source,
                                                 const Work& work) {
-  constexpr uint32_t kKTilesApart = 8, kEach = 2;
+  constexpr uint32_t kKTilesApart = 8;
   const uint32_t band =
       source.by_tile_rows.divide(min(work.n_tile * kTileN + threadIdx.x / 2, schedule.n - 1));
-  unrolled<kEach>([&](int i) {
-    const uint32_t k_tile =
-        min(work.first_k_tile + (2 * i + threadIdx.x % 2) * kKTilesApart, work.end_k_tile - 1);
-    ptx::prefetch_l2(source.scales.at(band, source.by_group_size.divide(k_tile * Layout.tile_k())));
-  });
+  const uint32_t k_tile = min(work.first_k_tile + threadIdx.x % 2 * kKTilesApart, work.end_k_tile - 1);
+  ptx::prefetch_l2(source.scales.at(band, source.by_group_size.divide(k_tile * Layout.tile_k())));
 }
 
 // A thread keeps to one word of every few rows, and loads those of several K tiles at once. Rows and columns
@@ -62,7 +59,7 @@ __device__ __forceinline__ void load_scales(const Schedule& schedule, const Scal
   using Stored = typename Weights::template StoredScales<Scale>;
   constexpr int kRowWords = Layout.words_per_row(), kRowsAtOnce = kScaleThreads / kRowWords;
   constexpr int kRows = ceil_div(kTileN, kRowsAtOnce),
-                kKTiles = (moves_registers(Layout.tile_m) ? 4 : 8) / (Weights::kIsInt4 ? 2 : 1);
+                kKTiles = Weights::kIsInt4 && moves_registers(Layout.tile_m) ? 2 : 16 / kRowWords;
   const uint32_t thread = threadIdx.x - (kThreads - kScaleThreads),
                  last_k = (schedule.k - 1) / Layout.kWordK * Layout.kWordK;
   const bool has_last_row = (kRows - 1) * kRowsAtOnce + thread / kRowWords < kTileN;

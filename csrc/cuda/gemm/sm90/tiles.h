@@ -10,13 +10,12 @@ inline constexpr int kConsumerThreads = 2 * kWarpgroupThreads,
                      kThreads = kConsumerThreads + kWarpgroupThreads;
 // The producer warpgroup's first warp issues TMA, and the others load scales.
 inline constexpr int kScaleThreads = 96;
-// A load of scales queues behind every stage in flight, so more stages are slower.
-inline constexpr int kFewestStages = 2, kMostStages = 6;
+inline constexpr int kFewestStages = 2;
 
 // A CTA's tile of the output. Each consumer warpgroup has 64 of its rows of weights. Twice as many were no
 // faster.
 inline constexpr int kTileN = 128;
-inline constexpr int kTileMs[] = {32, 64, 96, 128, 160, 192, 256};
+inline constexpr int kTileMs[] = {16, 32, 64, 96, 128, 160, 192, 256};
 
 // Large tiles take every register, and move most to the consumers. Small ones leave room for the next kernel
 // to start.
@@ -31,6 +30,8 @@ struct StageLayout {
 
   int tile_m, code_bits;
 
+  // A load of scales queues behind every stage in flight, so more stages than these are slower.
+  constexpr int most_stages() const { return code_bits == 8 ? 8 : tile_m <= 32 ? 5 : 4; }
   constexpr int tile_k() const { return 8 * kCodeRowBytes / code_bits; }
   constexpr int box_bytes() const { return tile_m * kBoxK * 2; }
   constexpr int words_per_row() const { return tile_k() / kWordK; }
