@@ -20,7 +20,7 @@ BATCHES = (300, 2, 127, 128, 129)
 
 def _has_padded_scale(sample):
     layout = sample.call().arguments.get("target" if sample.operator == "convert_layout" else "layout") or ""
-    return layout.endswith("_tma") or sample.label in ("int8_column", "e5m2_packed")
+    return layout.endswith("_tma") or sample.label in ("int8_column", "e5m2_packed", "masked")
 
 
 PADDED = tuple(filter(_has_padded_scale, UNTILED))

@@ -14,7 +14,7 @@ from tests.support.catalog import SAMPLES
 
 
 def rows_are_independent(sample):
-    moves_rows = sample.operator in ("gather_quantize", "convert_layout")
+    moves_rows = sample.operator in ("gather_quantize", "convert_layout") or sample.label == "sorted_int8"
     return (not sample.shares_scales or "tiles" in sample.operator) and not moves_rows
 
 
@@ -25,7 +25,7 @@ def column_groups_are_independent(sample):
         or arguments.get("group_size") == -1
     )
     reduced = "dims" in arguments and arguments["dims"] != [0]
-    halves = (
+    halves = arguments.get("fuse_silu_and_mul") or (
         "_and_mul" in sample.operator
         and arguments.get("activation") != "swiglu_oai"
         and arguments.get("up") is None

@@ -31,7 +31,8 @@ FUNCTIONS = {
 
 
 def bounded_product(activation, gate, up, dtype):
-    slack = (2.0**-20 * (1.0 if activation == "sigmoid" else np.abs(gate)) + 2.0**-126) * np.abs(up)
+    size = np.ones_like(gate) if activation == "sigmoid" else np.abs(gate)
+    slack = (2.0**-20 * size + 2.0**-126) * np.abs(up)
     specified = np.isnan(gate) | np.isnan(up) | (np.isfinite(gate) & np.isfinite(up))
     return Bounded(np.asarray(FUNCTIONS[activation](gate) * up), slack, specified, dtype)
 

@@ -221,7 +221,7 @@ SAMPLES = (
     *_samples(
         "per_token_group_quant",
         fp8=lambda m: (m.x(),),
-        masked=lambda m: (m.batch(2), 64, True, True, m.row_counts(), E4M3, True),
+        masked=lambda m: (m.batch(2), 32, True, True, m.row_counts(), E4M3, True),
         sorted_int8=lambda m: (m.x(), 32, False, False, None, _I8, m.sorted_rows()),
         dense=lambda m: (m.gate_and_up(), 128, True, True, {"silu_and_mul_mode": "dense"}),
     ),
