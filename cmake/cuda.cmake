@@ -77,3 +77,6 @@ if(has_sm_90a)
 else()
   target_sources(quantops_cuda PRIVATE csrc/cuda/gemm/sm90/absent.cpp)
 endif()
+
+# The backward family.
+target_sources(quantops_cuda PRIVATE csrc/cuda/backward/run.cpp csrc/cuda/backward/activations.cu csrc/cuda/backward/norms.cu)

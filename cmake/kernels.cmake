@@ -21,7 +21,7 @@ target_link_options(quantops_kernels PRIVATE LINKER:--no-undefined LINKER:--excl
 install(TARGETS quantops_kernels LIBRARY DESTINATION quantops/lib)
 
 # x86 compilers leave scheduling to the processor, whose window is too short to overlap two activations.
-set_source_files_properties(csrc/cpu/loops/producers.cpp PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(csrc/cpu/loops/producers.cpp csrc/cpu/loops/activation_backward.cpp PROPERTIES COMPILE_OPTIONS
                             "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
 # Compiles the CPU loops into the namespace `isa`, with the flags that follow.

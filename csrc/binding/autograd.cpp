@@ -146,6 +146,15 @@ at::Tensor Backward::tensor(std::string_view name) const {
   return has(name) && is_tensor((*this)[name]) ? (*this)[name].toTensor() : at::Tensor();
 }
 
+bool Backward::suits_kernels() const {
+  const auto is_plain = [](const at::Tensor& gradient) {
+    constexpr c10::DispatchKeySet kBatched({c10::DispatchKey::Batched, c10::DispatchKey::FuncTorchBatched});
+    return !gradient.defined() || (gradient.layout() == at::kStrided &&
+                                   !gradient.key_set().has_any(kBatched) && !gradient._fw_grad(0).defined());
+  };
+  return !at::GradMode::is_enabled() && std::ranges::all_of(gradients_, is_plain);
+}
+
 void Backward::give(std::string_view name, c10::function_ref<at::Tensor()> compute) {
   if (!needs(name)) return;
   const at::Tensor argument = tensor(name), gradient = compute();

@@ -22,6 +22,9 @@ class Backward {
   // An unused result's gradient is undefined, but never every result's.
   const at::Tensor& gradient(size_t result = 0) const { return gradients_[result]; }
 
+  // Whether the backward kernels can take this step. They have no derivatives and no batching rules.
+  bool suits_kernels() const;
+
   bool needs(std::string_view name) const { return has(name) && (needed_mask_ >> index_of(name) & 1); }
   // If this argument's gradient is needed, it is `compute()`, summed to the argument's shape and in its
   // dtype.
@@ -39,7 +42,7 @@ class Backward {
   at::TensorList gradients_;
 };
 
-// It is made of dispatched operators, so it can be traced and differentiated again.
+// It is made of dispatched operators, so it can be traced, and in grad mode differentiated again.
 using Derivative = void (*)(Backward&);
 
 // Without a derivative, results never require grad.

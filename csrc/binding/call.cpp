@@ -146,6 +146,11 @@ void Call::run(Job& job) {
   device_.is_cuda() ? cuda::run(job, *this) : cpu::run(job, *this);
 }
 
+void Call::run(const BackwardPass& pass) {
+  if (rehearsal_ != nullptr) return rehearsal_->run(pass, *this);
+  device_.is_cuda() ? cuda::run(pass, *this) : cpu::run(pass, *this);
+}
+
 bool Call::try_run(const Gemm& gemm) {
   if (rehearsal_ != nullptr) return rehearsal_->try_run(gemm, *this);
   return device_.is_cuda() ? cuda::try_run(gemm, *this) : cpu::try_run(gemm, *this);

@@ -20,7 +20,7 @@ using c10::SymInt;
 using Shape = c10::SmallVector<SymInt, 6>;
 
 // Registering an operator checks it.
-inline constexpr size_t kMostResults = 3;
+inline constexpr size_t kMostResults = 4;
 
 // Whether a result's buffer may be exactly one of the inputs: any, or only the argument with the result's
 // number.
@@ -52,6 +52,7 @@ class Call final : public Runtime {
   // Ends the checks. False when there is nothing to run: on Meta, or when every result is empty.
   bool start();
   void run(Job& job);
+  void run(const BackwardPass& pass);
   // False if the back end leaves it to torch.
   bool try_run(const Gemm& gemm);
   // Copies staged results to their buffers, and returns the results.

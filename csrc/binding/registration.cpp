@@ -79,6 +79,7 @@ void define(torch::Library& library, const Operator& op) {
   }
   define_overload(library, op, op.name,
                   c10::str("(", positional, keywords.empty() ? "" : ", *", trailing, ") -> (", returns, ")"));
+  if (!op.has_out_form) return;
   define_overload(library, op, c10::str(op.name, ".out"),
                   c10::str("(", positional, ", *", buffers, trailing, ") -> ()"));
 }

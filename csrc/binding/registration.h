@@ -29,6 +29,7 @@ struct Operator {
   std::vector<const char*> results;
   Body body;
   Derivative derivative = nullptr;
+  bool has_out_form = true;
 };
 
 void define(torch::Library& library, const Operator& op);

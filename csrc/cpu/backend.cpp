@@ -6,17 +6,19 @@
 
 namespace quantops::cpu {
 
-#define QUANTOPS_DECLARE_LOOPS(isa)                 \
-  namespace isa {                                   \
-  void run(Job& job, Runtime& runtime);             \
-  bool try_run(const Gemm& gemm, Runtime& runtime); \
-  constexpr Loops kLoops = {#isa, run, try_run};    \
+#define QUANTOPS_DECLARE_LOOPS(isa)                               \
+  namespace isa {                                                 \
+  void run(Job& job, Runtime& runtime);                           \
+  bool try_run(const Gemm& gemm, Runtime& runtime);               \
+  void differentiate(const BackwardPass& pass, Runtime& runtime); \
+  constexpr Loops kLoops = {#isa, run, try_run, differentiate};   \
   }
 
 struct Loops {
   const char* name;
   void (*run)(Job&, Runtime&);
   bool (*try_run)(const Gemm&, Runtime&);
+  void (*differentiate)(const BackwardPass&, Runtime&);
 };
 
 QUANTOPS_DECLARE_LOOPS(portable)
@@ -53,6 +55,8 @@ const Loops& chosen() {
 void run(Job& job, Runtime& runtime) { chosen().run(job, runtime); }
 
 bool try_run(const Gemm& gemm, Runtime& runtime) { return chosen().try_run(gemm, runtime); }
+
+void run(const BackwardPass& pass, Runtime& runtime) { chosen().differentiate(pass, runtime); }
 
 const char* instruction_set() { return chosen().name; }
 

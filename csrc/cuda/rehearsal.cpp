@@ -1,4 +1,5 @@
 // Every family's plans and kernels, shown without a GPU.
+#include "cuda/backward/plan.h"
 #include "cuda/gemm/plan.h"
 #include "cuda/rowwise/plan/plan.h"
 #include "quantops/backend.h"
@@ -23,8 +24,17 @@ bool Rehearsal::try_run(const Gemm& gemm, Runtime& runtime) const {
   return true;
 }
 
+void Rehearsal::run(const BackwardPass& pass, Runtime& runtime) const {
+  const auto describe = [&](const auto& each) {
+    return cuda::backward::describe(each, cuda::backward::make_plan(each, gpu));
+  };
+  for (const std::string& line : std::visit(describe, pass)) runtime.log(line);
+}
+
 std::map<std::string, std::vector<std::string>> kernel_names() {
-  return {{"row-wise", cuda::row_wise_kernel_names()}, {"GEMM", cuda::gemm::kernel_names()}};
+  return {{"row-wise", cuda::row_wise_kernel_names()},
+          {"GEMM", cuda::gemm::kernel_names()},
+          {"backward", cuda::backward::kernel_names()}};
 }
 
 }  // namespace quantops

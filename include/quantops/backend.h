@@ -1,10 +1,11 @@
-// The kernel library's interface: run a row-wise job or a GEMM on a device, and say how.
+// The kernel library's interface: run a row-wise job, a GEMM or a backward pass on a device, and say how.
 #pragma once
 
 #include <string>
 #include <vector>
 
 #include "quantops/api.h"
+#include "quantops/backward.h"
 #include "quantops/gemm.h"
 #include "quantops/gpu_facts.h"
 #include "quantops/jobs.h"
@@ -17,12 +18,14 @@ namespace quantops {
 namespace cpu {
 QUANTOPS_API void run(Job& job, Runtime& runtime);
 QUANTOPS_API bool try_run(const Gemm& gemm, Runtime& runtime);
+QUANTOPS_API void run(const BackwardPass& pass, Runtime& runtime);
 QUANTOPS_API const char* instruction_set();
 }  // namespace cpu
 
 namespace cuda {
 QUANTOPS_API void run(Job& job, Runtime& runtime);
 QUANTOPS_API bool try_run(const Gemm& gemm, Runtime& runtime);
+QUANTOPS_API void run(const BackwardPass& pass, Runtime& runtime);
 }  // namespace cuda
 
 // While a thread has one, its calls are planned for this GPU and logged here, but not run. That needs no GPU,
@@ -31,6 +34,7 @@ struct Rehearsal {
   QUANTOPS_API static Rehearsal*& current();
   QUANTOPS_API void run(Job& job, Runtime& runtime) const;
   QUANTOPS_API bool try_run(const Gemm& gemm, Runtime& runtime) const;
+  QUANTOPS_API void run(const BackwardPass& pass, Runtime& runtime) const;
 
   GpuFacts gpu;
   std::vector<std::string> lines;

@@ -88,9 +88,17 @@ struct Relu2 : quantops::Relu2 {
   }
 };
 
+struct Sigmoid : quantops::Sigmoid {
+  static QUANTOPS_INLINE Differentiated differentiate(float x, float gradient) {
+    const Logistic logistic(x * float(-kLog2E));
+    const float value = x != x ? x : logistic.value;  // the host's exp2 loses a NaN
+    return {value, gradient * (value * logistic.complement)};
+  }
+};
+
 // Those that have backward kernels.
-using Plain = List<Silu, Gelu, GeluTanh, Relu2>;
-using Gated = List<Silu, Gelu, GeluTanh, SwigluOai>;
+using Plain = List<Silu, Gelu, GeluTanh, Relu2, Sigmoid>;
+using Gated = List<Silu, Gelu, GeluTanh, SwigluOai, Sigmoid>;
 using Interleaved = List<SwigluOai>;
 
 }  // namespace derivatives

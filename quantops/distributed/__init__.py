@@ -5,8 +5,10 @@ gathers that argument along the other mesh dimensions. The result has the unshar
 way. A plain tensor among the inputs counts as replicated.
 """
 
+from quantops.distributed.backward import register_backward_rules
 from quantops.distributed.dispatch import register_rules
 
 __all__: list[str] = []
 
 register_rules()
+register_backward_rules()

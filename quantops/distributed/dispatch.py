@@ -17,7 +17,7 @@ _Operator = torch._ops.OpOverload
 _SORTED_ROWS = ("sorted_token_ids", "num_tokens_post_padded")
 
 
-def _bind(operator: _Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def bind(operator: _Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     parameters = operator._schema.arguments
     given = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | kwargs
     return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
@@ -27,7 +27,7 @@ def _written(operator: _Operator) -> tuple[str, ...]:
     return tuple(parameter.name for parameter in operator._schema.arguments if parameter.is_write)
 
 
-def _as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
+def as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
@@ -46,17 +46,17 @@ def _describe(operator: _Operator, arguments: dict[str, Any]) -> Call:
         returned = operator(**values)
     results = _written(operator) or _written(operator.overloadpacket.out)
     if returned is not None:
-        values |= zip(results, _as_tuple(returned), strict=True)
+        values |= zip(results, as_tuple(returned), strict=True)
     return Call(operator.overloadpacket.__name__, values, results)
 
 
-def _from_local(
+def from_local(
     local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], like: torch.Tensor
 ) -> DTensor:
     return DTensor.from_local(local, mesh, placements, shape=like.shape, stride=like.stride())
 
 
-def _shard_of(tensor: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> torch.Tensor:
+def shard_of(tensor: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> torch.Tensor:
     """This rank's part of `tensor` under `placements`: its own memory if it is placed so already."""
     local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
     current = tensor.placements if isinstance(tensor, DTensor) else (Replicate(),) * mesh.ndim
@@ -64,7 +64,7 @@ def _shard_of(tensor: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Place
         return local
     # Collectives and padding take no 8-bit floats.
     carrier = local.view(torch.uint8) if local.dtype.itemsize == 1 and local.dtype != torch.int8 else local
-    moved = _from_local(carrier, mesh, current, tensor).redistribute(placements=placements).to_local()
+    moved = from_local(carrier, mesh, current, tensor).redistribute(placements=placements).to_local()
     return moved if carrier is local else moved.view(local.dtype)
 
 
@@ -80,7 +80,7 @@ def _give_each_row_its_own(arguments: dict[str, Any], mesh: DeviceMesh) -> None:
         if step == 1 and tensor.shape == leading:
             arguments[name] = tensor.unsqueeze(-1)
         elif step != 1 or tensor.shape != (*leading, 1):
-            whole = _shard_of(tensor, mesh, [Replicate()] * mesh.ndim).flatten()
+            whole = shard_of(tensor, mesh, [Replicate()] * mesh.ndim).flatten()
             arguments[name] = whole[torch.arange(rows, device=whole.device) // step].view(*leading, 1)
         if name == "expert_ids":
             arguments["expert_step"] = 1
@@ -93,7 +93,7 @@ def _fold_sorted_rows(arguments: dict[str, Any], mesh: DeviceMesh) -> None:
     if token_ids is None or arguments["expert_ids"] is None:
         return
     expert_ids, token_ids, used_rows = (
-        _shard_of(tensor, mesh, [Replicate()] * mesh.ndim)
+        shard_of(tensor, mesh, [Replicate()] * mesh.ndim)
         for tensor in (arguments["expert_ids"], token_ids, used_rows)
     )
     rows = torch.arange(expert_ids.numel(), device=expert_ids.device).view(expert_ids.shape)
@@ -128,7 +128,7 @@ def _first_local_row(x: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Pla
     return shard_edges(x.shape[-2], [mesh.size(index) for index in mesh_dims])[shard]
 
 
-def _common_mesh(operator: _Operator, arguments: dict[str, Any]) -> DeviceMesh:
+def common_mesh(operator: _Operator, arguments: dict[str, Any]) -> DeviceMesh:
     meshes = {name: value.device_mesh for name, value in arguments.items() if isinstance(value, DTensor)}
     prefix, mesh = operator._schema.name, next(iter(meshes.values()))
     for name, other in meshes.items():
@@ -148,8 +148,8 @@ def _common_mesh(operator: _Operator, arguments: dict[str, Any]) -> DeviceMesh:
 
 @torch.no_grad()
 def _run(_: type, operator: _Operator, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    arguments = _bind(operator, args, kwargs)
-    mesh = _common_mesh(operator, arguments)
+    arguments = bind(operator, args, kwargs)
+    mesh = common_mesh(operator, arguments)
     call = _describe(operator, arguments)
     if any(map(call.follows_rows, (*PER_ROW, *_SORTED_ROWS))):
         _give_each_row_its_own(arguments, mesh)
@@ -160,7 +160,7 @@ def _run(_: type, operator: _Operator, types: Any, args: Sequence[Any], kwargs: 
     x_name, x = next(iter(arguments.items()))
     placed = _place(call, x, mesh)
     local = {
-        name: _shard_of(value, mesh, placed[name]) if name in placed else value
+        name: shard_of(value, mesh, placed[name]) if name in placed else value
         for name, value in arguments.items()
     }
     for name in ROW_COUNTS:
@@ -172,12 +172,12 @@ def _run(_: type, operator: _Operator, types: Any, args: Sequence[Any], kwargs: 
         for name in call.results:
             buffer = arguments[name]
             if buffer.placements != tuple(placed[name]):
-                result = _from_local(local[name], mesh, placed[name], buffer)
-                buffer.to_local().copy_(_shard_of(result, mesh, buffer.placements))
+                result = from_local(local[name], mesh, placed[name], buffer)
+                buffer.to_local().copy_(shard_of(result, mesh, buffer.placements))
         return None
     results = tuple(
-        _from_local(tensor, mesh, placed[name], call.values[name])
-        for name, tensor in zip(call.results, _as_tuple(returned), strict=True)
+        from_local(tensor, mesh, placed[name], call.values[name])
+        for name, tensor in zip(call.results, as_tuple(returned), strict=True)
     )
     return results if len(results) > 1 else results[0]
 

@@ -6,6 +6,7 @@
 #include <ATen/ops/where.h>
 
 #include "binding/derivatives/dispatch.h"
+#include "quantops/derivatives.h"
 
 namespace quantops::binding {
 namespace {
@@ -68,8 +69,16 @@ Tensor skipped_rows(const Backward& backward, const Tensor& x) {
   return skipped;
 }
 
+template <class... Functions>
+bool is_among(List<Functions...>, std::string_view activation) {
+  return ((activation == Functions::kName) || ...);
+}
+
 void differentiate_activation(Backward& backward, std::string_view input, std::string_view activation) {
   backward.give(input, [&] {
+    if (backward.suits_kernels() && is_among(derivatives::Plain{}, activation))
+      return call_operator("quantops_backward::act",
+                           {backward.tensor(input), backward.gradient(), activation});
     return differentiate(activation, widened(backward.tensor(input)), widened(backward.gradient())).second;
   });
 }
@@ -77,6 +86,15 @@ void differentiate_activation(Backward& backward, std::string_view input, std::s
 void differentiate_gated(Backward& backward, std::string_view input, std::string_view activation,
                          std::optional<double> limit) {
   const Tensor skipped = skipped_rows(backward, backward.tensor(input));
+  if (backward.suits_kernels() && is_among(derivatives::Gated{}, activation)) {
+    const torch::jit::Stack results =
+        results_of("quantops_backward::act_and_mul",
+                   {backward.tensor(input), or_none(backward.tensor("up")), backward.gradient(),
+                    or_none(skipped), activation, limit, backward.needs(input), backward.needs("up")});
+    backward.give(input, [&] { return results[0].toTensor(); });
+    backward.give("up", [&] { return results[1].toTensor(); });
+    return;
+  }
   // Skipped rows may hold NaN, which a product with zero would keep.
   const auto live = [&](const Tensor& tensor) {
     return skipped.defined() ? widened(tensor).masked_fill(skipped, 0) : widened(tensor);

@@ -21,9 +21,15 @@ std::pair<Tensor, Tensor> activation_and_gradient(std::string_view activation, c
                                                   const Tensor& gradient);
 
 // Through the dispatcher, so that the call is traced and differentiated as an ATen operator is.
-inline Tensor call_operator(const char* name, torch::jit::Stack arguments) {
+inline torch::jit::Stack results_of(const char* name, torch::jit::Stack arguments) {
   c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
-  return std::move(arguments[0]).toTensor();
+  return arguments;
 }
+
+inline Tensor call_operator(const char* name, torch::jit::Stack arguments) {
+  return std::move(results_of(name, std::move(arguments))[0]).toTensor();
+}
+
+inline c10::IValue or_none(const Tensor& tensor) { return tensor.defined() ? tensor : c10::IValue(); }
 
 }  // namespace quantops::binding

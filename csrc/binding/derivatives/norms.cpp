@@ -45,8 +45,34 @@ Tensor differentiate_output(Backward& backward, bool centers) {
   return needs_rows ? normalized.differentiate(to_affine, weight) : Tensor();
 }
 
+bool has_kernel(const Backward& backward) {
+  for (const char* name : {"mod_scale", "mod_shift", "gate", "output_gate"}) {
+    if (backward.tensor(name).defined()) return false;
+  }
+  return backward.gradient().defined() && backward.suits_kernels();
+}
+
+void run_kernel(Backward& backward, bool centers) {
+  const Tensor x = backward.tensor("x"), residual = backward.tensor("residual");
+  // In one dtype, the two terms of the sum share a gradient, as those of torch's addition do.
+  const bool shares = backward.needs("x") && backward.needs("residual") && x.dtype() == residual.dtype();
+  const torch::jit::Stack results =
+      results_of("quantops_backward::norm",
+                 {x, or_none(residual), backward.gradient(),
+                  or_none(residual.defined() ? backward.gradient(1) : Tensor()),
+                  or_none(backward.tensor("weight")), or_none(backward.tensor("bias")), backward["eps"],
+                  backward["weight_offset"], centers, backward.needs("x"),
+                  backward.needs("residual") && !shares, backward.needs("weight"), backward.needs("bias")});
+  backward.give("x", [&] { return results[0].toTensor(); });
+  backward.give("residual", [&] { return results[shares ? 0 : 1].toTensor(); });
+  backward.give("weight", [&] { return results[2].toTensor(); });
+  backward.give("bias", [&] { return results[3].toTensor(); });
+}
+
 void differentiate_norm(Backward& backward, bool centers) {
-  Tensor to_sum = backward.has("residual") ? widened(backward.gradient(1)) : Tensor();
+  if (has_kernel(backward)) return run_kernel(backward, centers);
+  Tensor to_sum = backward.has("residual") ? backward.gradient(1) : Tensor();
+  if (backward.tensor("gate").defined()) to_sum = widened(to_sum);
   if (!backward.gradient().defined()) {
     // An unused output must not pass on the NaN of a row that cannot be normalized.
     for (const char* name : {"weight", "bias", "mod_scale", "mod_shift"})

@@ -17,7 +17,8 @@ void check_like(const Call& call, std::string_view name, const Tensor* tensor, c
 
 // Declares the next result, as the gradient of `tensor`. Null if it is not wanted.
 const Tensor* gradient_of(Call& call, std::string_view name, const Tensor* tensor, bool is_wanted) {
-  if (is_wanted && tensor == nullptr) call.fail("expected ", name, " to be a tensor, as its gradient is wanted, got None");
+  if (is_wanted && tensor == nullptr)
+    call.fail("expected ", name, " to be a tensor, as its gradient is wanted, got None");
   if (is_wanted) return &call.result(tensor->sym_sizes(), tensor->scalar_type());
   call.result({0}, at::kFloat);
   return nullptr;
@@ -40,7 +41,8 @@ Rows rows_to_write(Call& call, const Tensor* result) {
 
 // Where all rows are adjacent they are one row, whose width does not matter for alignment.
 void merge_adjacent_rows(ActivationBackward& pass) {
-  const int64_t row_bytes = pass.cols * bytes_of(pass.dtype), spread = pass.layout == UpLayout::kInterleaved ? 2 : 1;
+  const int64_t row_bytes = pass.cols * bytes_of(pass.dtype),
+                spread = pass.layout == UpLayout::kInterleaved ? 2 : 1;
   Rows* operands[] = {&pass.x, &pass.to_x, &pass.up, &pass.to_up, &pass.gradient};
   for (const Rows* rows : operands) {
     const int64_t adjacent = rows == &pass.gradient ? row_bytes : spread * row_bytes;
@@ -78,7 +80,8 @@ void act_and_mul_backward(Call& call, const Tensor& x, const Tensor* up, const T
   check_floats(call, "x", x, 1);
   if (up == nullptr) check_width_multiple(call, "x", x.sym_size(-1), 2);
   check_like(call, "up", up, x.sym_sizes(), x.scalar_type());
-  check_like(call, "gradient", &gradient, up ? shape_of(x) : with_last(x.sym_sizes(), x.sym_size(-1) / 2), x.scalar_type());
+  check_like(call, "gradient", &gradient, up ? shape_of(x) : with_last(x.sym_sizes(), x.sym_size(-1) / 2),
+             x.scalar_type());
   check_like(call, "skipped", skipped, with_last(x.sym_sizes(), 1), at::kBool);
   const Activation function = checked_name(call, "activation", name, derivatives::Gated{});
   const float bound = limit ? checked_non_negative(call, "limit", *limit) : kInfinity;
@@ -111,7 +114,8 @@ void norm_backward(Call& call, const Tensor& x, const Tensor* residual, const Te
                    const Tensor* sum_gradient, const Tensor* weight, const Tensor* bias, double eps,
                    double weight_offset, bool centers, bool wants_x, bool wants_residual, bool wants_weight,
                    bool wants_bias) {
-  const Norm checked(call, "x", x, "weight", weight, eps, {.bias = bias, .weight_offset = weight_offset}, centers);
+  const Norm checked(call, "x", x, "weight", weight, eps, {.bias = bias, .weight_offset = weight_offset},
+                     centers);
   const ScalarType sum_dtype = (residual ? *residual : x).scalar_type();
   check_dtype(call, "residual", sum_dtype, {x.scalar_type(), at::kFloat});
   check_like(call, "residual", residual, x.sym_sizes(), sum_dtype);
@@ -150,26 +154,30 @@ void norm_backward(Call& call, const Tensor& x, const Tensor* residual, const Te
 
 // Only a traced backward pass that is differentiated again comes here.
 void refuse_derivative(Backward&) {
-  TORCH_CHECK(false, "quantops: a backward kernel has no derivative. Take the first gradient with create_graph=True");
+  TORCH_CHECK(
+      false, "quantops: a backward kernel has no derivative. Take the first gradient with create_graph=True");
 }
 
-Operator backward_operator(const char* name, const char* parameters, std::vector<const char*> results, Body body) {
+Operator backward_operator(const char* name, const char* parameters, std::vector<const char*> results,
+                           Body body) {
   return {name, parameters, std::move(results), std::move(body), refuse_derivative, /*has_out_form=*/false};
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(quantops_backward, library) {
-  define(library, backward_operator("act", "Tensor x, Tensor gradient, str activation", {"to_x"}, boxed(act_backward)));
+  define(library, backward_operator("act", "Tensor x, Tensor gradient, str activation", {"to_x"},
+                                    boxed(act_backward)));
   define(library, backward_operator("act_and_mul",
                                     "Tensor x, Tensor? up, Tensor gradient, Tensor? skipped, str activation, "
                                     "float? limit, bool wants_x, bool wants_up",
                                     {"to_x", "to_up"}, boxed(act_and_mul_backward)));
-  define(library, backward_operator("norm",
-                                    "Tensor x, Tensor? residual, Tensor gradient, Tensor? sum_gradient, "
-                                    "Tensor? weight, Tensor? bias, float eps, float weight_offset, bool centers, "
-                                    "bool wants_x, bool wants_residual, bool wants_weight, bool wants_bias",
-                                    {"to_x", "to_residual", "to_weight", "to_bias"}, boxed(norm_backward)));
+  define(library,
+         backward_operator("norm",
+                           "Tensor x, Tensor? residual, Tensor gradient, Tensor? sum_gradient, "
+                           "Tensor? weight, Tensor? bias, float eps, float weight_offset, bool centers, "
+                           "bool wants_x, bool wants_residual, bool wants_weight, bool wants_bias",
+                           {"to_x", "to_residual", "to_weight", "to_bias"}, boxed(norm_backward)));
 }
 
 }  // namespace quantops::binding

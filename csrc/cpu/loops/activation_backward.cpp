@@ -41,12 +41,13 @@ template <class Type, class Function>
 void apart_run(const ActivationBackward& pass, Run run) {
   const auto in = [&](const Rows& rows) { return Stream<Type>(rows.at(run.row), run.begin); };
   const bool wants_x = pass.to_x.data != nullptr, wants_up = pass.to_up.data != nullptr;
-  emit_gated<Function>(in(pass.x), in(pass.up), in(pass.gradient), pass.limit, run.end - run.begin,
-                       [=, to_x = in(wants_x ? pass.to_x : pass.to_up), to_up = in(wants_up ? pass.to_up : pass.to_x)](
-                           int64_t i, auto lanes, Floats of_gate, Floats of_up) {
-                         if (wants_x) to_x.write(i, lanes, of_gate);
-                         if (wants_up) to_up.write(i, lanes, of_up);
-                       });
+  emit_gated<Function>(
+      in(pass.x), in(pass.up), in(pass.gradient), pass.limit, run.end - run.begin,
+      [=, to_x = in(wants_x ? pass.to_x : pass.to_up), to_up = in(wants_up ? pass.to_up : pass.to_x)](
+          int64_t i, auto lanes, Floats of_gate, Floats of_up) {
+        if (wants_x) to_x.write(i, lanes, of_gate);
+        if (wants_up) to_up.write(i, lanes, of_up);
+      });
 }
 
 template <class Type, class Function>
@@ -56,7 +57,8 @@ void interleaved_run(const ActivationBackward& pass, Run run) {
     Block gates, ups;
     widen(Type::kId, pass.x.at(run.row), 2 * col, 2 * count, pairs);
     for (int64_t i = 0; i < count; ++i) gates[i] = pairs[2 * i], ups[i] = pairs[2 * i + 1];
-    emit_gated<Function>(Stream<F32>(reinterpret_cast<char*>(gates), 0), Stream<F32>(reinterpret_cast<char*>(ups), 0),
+    emit_gated<Function>(Stream<F32>(reinterpret_cast<char*>(gates), 0),
+                         Stream<F32>(reinterpret_cast<char*>(ups), 0),
                          Stream<Type>(pass.gradient.at(run.row), col), pass.limit, count,
                          [&](int64_t i, auto lanes, Floats of_gate, Floats of_up) {
                            save(gates + i, lanes, of_gate);
@@ -70,7 +72,8 @@ void interleaved_run(const ActivationBackward& pass, Run run) {
 void clear_run(const ActivationBackward& pass, Run run) {
   const int size = bytes_of(pass.dtype) * (pass.layout == UpLayout::kInterleaved ? 2 : 1);
   for (const Rows* rows : {&pass.to_x, &pass.to_up}) {
-    if (rows->data != nullptr) std::memset(rows->at(run.row) + run.begin * size, 0, (run.end - run.begin) * size);
+    if (rows->data != nullptr)
+      std::memset(rows->at(run.row) + run.begin * size, 0, (run.end - run.begin) * size);
   }
 }
 
@@ -80,9 +83,11 @@ template <class Type>
 Loop loop_for(const ActivationBackward& pass) {
   Loop loop = nullptr;
   if (pass.layout == UpLayout::kNone)
-    select(derivatives::Plain{}, pass.function, [&]<class Function>(Function) { loop = plain_run<Type, Function>; });
+    select(derivatives::Plain{}, pass.function,
+           [&]<class Function>(Function) { loop = plain_run<Type, Function>; });
   else if (pass.layout == UpLayout::kApart)
-    select(derivatives::Gated{}, pass.function, [&]<class Function>(Function) { loop = apart_run<Type, Function>; });
+    select(derivatives::Gated{}, pass.function,
+           [&]<class Function>(Function) { loop = apart_run<Type, Function>; });
   else
     select(derivatives::Interleaved{}, pass.function,
            [&]<class Function>(Function) { loop = interleaved_run<Type, Function>; });
@@ -91,10 +96,12 @@ Loop loop_for(const ActivationBackward& pass) {
 
 }  // namespace
 
-void differentiate(const ActivationBackward& pass, Runtime& runtime) {
+void backpropagate(const ActivationBackward& pass, Runtime& runtime) {
   Loop loop = nullptr;
   select(FloatTypes{}, pass.dtype, [&]<class Type>(Type) { loop = loop_for<Type>(pass); });
-  const auto worker = [&](Run run) { (pass.skipped != nullptr && pass.skipped[run.row] ? clear_run : loop)(pass, run); };
+  const auto worker = [&](Run run) {
+    (pass.skipped != nullptr && pass.skipped[run.row] ? clear_run : loop)(pass, run);
+  };
   for_each_run(runtime, pass, kRunWidth, [&] { return worker; });
 }
 

@@ -6,7 +6,7 @@ namespace {
 
 constexpr int64_t kLongestBufferedGroup = 1 << 17;
 
-void log(const char* loop, const Job& job, Runtime& runtime) {
+void log(const char* loop, const auto& job, Runtime& runtime) {
   if (!runtime.is_logging) return;
   runtime.log(std::string(instruction_set()) + " loops: " + loop + " of " + std::to_string(job.rows) + " x " +
               std::to_string(job.cols) + " " + name_of(job.dtype));
@@ -48,6 +48,15 @@ void run(Job& job, Runtime& runtime) {
   if (job.cols < kBlock) merge_rows(job);
   std::visit([&](const auto& sink) { drain(job, sink, runtime); }, job.sink);
   if (job.twin != nullptr) QUANTOPS_ISA::run(*job.twin, runtime);
+}
+
+void differentiate(const BackwardPass& pass, Runtime& runtime) {
+  std::visit(
+      [&](const auto& each) {
+        log("backward pass", each, runtime);
+        backpropagate(each, runtime);
+      },
+      pass);
 }
 
 }  // namespace quantops::cpu::QUANTOPS_ISA

@@ -23,4 +23,7 @@ void quantize_tiles(const Job& job, const producers::Load& loaded, const sinks::
 void transpose(const Job& job, const producers::Transpose& transposed, const sinks::Store& sink,
                Runtime& runtime);
 
+void backpropagate(const ActivationBackward& pass, Runtime& runtime);
+void backpropagate(const NormBackward& pass, Runtime& runtime);
+
 }  // namespace quantops::cpu::QUANTOPS_ISA

@@ -45,9 +45,9 @@ template <int Count, class Function>
     const auto add = [&](int vector, auto lanes) {
       const Terms<Count> found = terms(col + vector * kLanes, lanes);
       for (int k = 0; k < Count; ++k) {
-        sums[k][vector] += lanes == kLanes
-                               ? found[k]
-                               : from_lanes<Floats>([&](int lane) { return lane < lanes ? found[k][lane] : 0.0f; });
+        sums[k][vector] += lanes == kLanes ? found[k] : from_lanes<Floats>([&](int lane) {
+          return lane < lanes ? found[k][lane] : 0.0f;
+        });
       }
     };
     for (; col + kSums <= end; col += kSums) {
@@ -83,7 +83,9 @@ void differentiate_row(const NormBackward& pass, const Part& part, int64_t row) 
   };
   const int64_t cols = pass.cols;
   const float mean =
-      pass.centers ? sums_of<1>(cols, [=](int64_t i, auto lanes) { return Terms<1>{values(i, lanes)}; })[0] / cols : 0;
+      pass.centers
+          ? sums_of<1>(cols, [=](int64_t i, auto lanes) { return Terms<1>{values(i, lanes)}; })[0] / cols
+          : 0;
   const double squares = sums_of<1>(cols, [=](int64_t i, auto lanes) {
     const Floats centred = values(i, lanes) - mean;
     return Terms<1>{centred * centred};
@@ -96,7 +98,8 @@ void differentiate_row(const NormBackward& pass, const Part& part, int64_t row) 
   // The gradient is scaled first, so that no term is much larger than the result.
   const auto [along, shift] = sums_of<2>(cols, [=, part = part, share = float(share)](int64_t i, auto lanes) {
     const Floats n = (values(i, lanes) - mean) * inverse, gradient = gradients.read(i, lanes);
-    if (part.to_weight != nullptr) save(part.to_weight + i, lanes, load(part.to_weight + i, lanes) + gradient * n);
+    if (part.to_weight != nullptr)
+      save(part.to_weight + i, lanes, load(part.to_weight + i, lanes) + gradient * n);
     if (part.to_bias != nullptr) save(part.to_bias + i, lanes, load(part.to_bias + i, lanes) + gradient);
     const Floats term = gradient * inverse * load(part.weights + i, lanes) * share;
     return Terms<2>{term * n, term};
@@ -147,7 +150,7 @@ void add_parts(const float* sums, int64_t parts, int64_t cols, ColumnSums result
 
 }  // namespace
 
-void differentiate(const NormBackward& pass, Runtime& runtime) {
+void backpropagate(const NormBackward& pass, Runtime& runtime) {
   const int64_t cols = pass.cols;
   auto* weights = static_cast<float*>(runtime.scratch(cols * sizeof(float)));
   widen(pass.weight, 0, 0, cols, weights);
@@ -158,15 +161,18 @@ void differentiate(const NormBackward& pass, Runtime& runtime) {
   const int64_t most_parts = count == 0 ? pass.rows : at_least(kEnoughParts, kValuesOfSmallParts / cols);
   const int64_t part_rows = at_least(ceil_div(pass.rows, most_parts), count * kLeastRowsPerPart);
   const int64_t parts = ceil_div(pass.rows, part_rows);
-  const PartialSums sums(pass, parts, count == 0 ? nullptr : runtime.scratch(PartialSums::bytes(pass, parts)));
+  const PartialSums sums(pass, parts,
+                         count == 0 ? nullptr : runtime.scratch(PartialSums::bytes(pass, parts)));
   const Loop loop = loop_for(pass);
   parallel_for(runtime, parts, part_rows * cols, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
       const auto cleared = [&](float* all) {
-        return all != nullptr ? static_cast<float*>(std::memset(all + index * cols, 0, cols * sizeof(float))) : nullptr;
+        return all != nullptr ? static_cast<float*>(std::memset(all + index * cols, 0, cols * sizeof(float)))
+                              : nullptr;
       };
       const Part part = {weights, cleared(sums.of_weight), cleared(sums.of_bias)};
-      for (int64_t row = index * part_rows; row < at_most((index + 1) * part_rows, pass.rows); ++row) loop(pass, part, row);
+      for (int64_t row = index * part_rows; row < at_most((index + 1) * part_rows, pass.rows); ++row)
+        loop(pass, part, row);
     }
   });
   add_parts(sums.of_weight, parts, cols, pass.to_weight, runtime);

@@ -24,7 +24,7 @@ struct Run {
 
 // Cuts every row into runs of `width` columns. `make_worker()` gives a thread its function of a Run.
 template <class MakeWorker>
-void for_each_run(Runtime& runtime, const Job& job, int64_t width, MakeWorker make_worker) {
+void for_each_run(Runtime& runtime, const auto& job, int64_t width, MakeWorker make_worker) {
   const int64_t per_row = at_least<int64_t>(ceil_div(job.cols, width), 1);
   parallel_for(runtime, job.rows * per_row, at_most(width, job.cols), [&](int64_t begin, int64_t end) {
     auto worker = make_worker();

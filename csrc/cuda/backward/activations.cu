@@ -41,7 +41,8 @@ class Piece {
       store(up, pass.to_up, place_);
     } else {
       try_select(derivatives::Interleaved{}, pass.function, [&]<class Function>(Function) {
-        unrolled<N>([&](int i) { replace<Function>(x.at[2 * i], x.at[2 * i + 1], pass.limit, gradient.at[i]); });
+        unrolled<N>(
+            [&](int i) { replace<Function>(x.at[2 * i], x.at[2 * i + 1], pass.limit, gradient.at[i]); });
       });
     }
     store(x, pass.to_x, in_x(place_));
@@ -67,7 +68,8 @@ class Piece {
                                                Place<IsAligned> place) {
     using Stored = Chunk<T, Count>;
     store_words<IsAligned>(rows.data + place.row * rows.stride + byte_offset<T>(place.col),
-                           rows.data != nullptr ? Stored::bytes(place.count) : 0, Stored::narrow(values).words);
+                           rows.data != nullptr ? Stored::bytes(place.count) : 0,
+                           Stored::narrow(values).words);
   }
 
   Place<IsAligned> place_;

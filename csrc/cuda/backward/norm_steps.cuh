@@ -47,7 +47,8 @@ struct NormSteps {
     }
   };
 
-  static __device__ __forceinline__ Inputs fetch(const NormBackward& pass, const Columns& share, int64_t row) {
+  static __device__ __forceinline__ Inputs fetch(const NormBackward& pass, const Columns& share,
+                                                 int64_t row) {
     Inputs inputs = {share.template load<T>(pass.x.at(row), row < pass.rows), {}};
     if constexpr (MayAdd) inputs.residual = share.template load<Sum>(pass.residual, row, row < pass.rows);
     return inputs;
@@ -113,7 +114,8 @@ struct NormSteps {
       if constexpr (MayAdd) t.at[i] += passed.at[i];
     });
     const bool is_live = row < pass.rows;
-    if (pass.to_x.data != nullptr) share.template store<T>(pass.to_x.data + row * pass.to_x.stride, is_live, t);
+    if (pass.to_x.data != nullptr)
+      share.template store<T>(pass.to_x.data + row * pass.to_x.stride, is_live, t);
     if (MayAdd && pass.to_residual.data != nullptr)
       share.template store<Sum>(pass.to_residual.data + row * pass.to_residual.stride, is_live, t);
   }

@@ -58,7 +58,8 @@ __device__ __forceinline__ char* own_part(float* sums, int64_t cols) {
 }
 
 template <class T, class Sum, class Alignment, bool MayAdd, bool HasOptions>
-constexpr int kRegisters = NormKernel{T::kId, Sum::kId, Alignment::kId, false, MayAdd, HasOptions}.registers();
+constexpr int kRegisters =
+    NormKernel{T::kId, Sum::kId, Alignment::kId, false, MayAdd, HasOptions}.registers();
 
 // Reads each row once, and keeps it and the block's partial sums in registers.
 template <class T, class Sum, class Alignment, bool MayAdd, bool HasOptions>
@@ -91,7 +92,8 @@ __global__ void __maxnreg__((kRegisters<T, Sum, Alignment, MayAdd, HasOptions>))
     Values values = inputs.rows(), gradient = fetched_gradient.widen();
     if constexpr (kFetchesAhead) fetch(row + step);
 
-    if (HasOptions && pass.centers) Steps::centre(values, share, width.mean(reducer.sum(Steps::sum_of(values))));
+    if (HasOptions && pass.centers)
+      Steps::centre(values, share, width.mean(reducer.sum(Steps::sum_of(values))));
     const float squares = reducer.sum(Steps::squares_of(values));
     const float inverse = row < pass.rows ? width.inverse_deviation(squares, pass.eps) : 0.0f;
     unrolled<kShare>([&](int i) {
@@ -109,7 +111,8 @@ __global__ void __maxnreg__((kRegisters<T, Sum, Alignment, MayAdd, HasOptions>))
   }
 
   if (sums.of_weight != nullptr)
-    share.template store<F32>(own_part(sums.of_weight, pass.cols), threadIdx.y == 0, stash.sum_down(to_weight));
+    share.template store<F32>(own_part(sums.of_weight, pass.cols), threadIdx.y == 0,
+                              stash.sum_down(to_weight));
   if (HasOptions && sums.of_bias != nullptr)
     share.template store<F32>(own_part(sums.of_bias, pass.cols), threadIdx.y == 0, stash.sum_down(to_bias));
 }
@@ -139,18 +142,21 @@ __global__ void __maxnreg__((kRegisters<T, Sum, Alignment, true, true>))
     };
     if (pass.centers) {
       float total = 0;
-      walk(false, [&](const Columns&, const Values& values, const Values&) { total += Steps::sum_of(values); });
+      walk(false,
+           [&](const Columns&, const Values& values, const Values&) { total += Steps::sum_of(values); });
       mean = width.mean(reducer.sum(total));
     }
     float squares = 0;
-    walk(false, [&](const Columns&, const Values& values, const Values&) { squares += Steps::squares_of(values); });
+    walk(false,
+         [&](const Columns&, const Values& values, const Values&) { squares += Steps::squares_of(values); });
     const float inverse = width.inverse_deviation(reducer.sum(squares), pass.eps);
 
     float means[2] = {};
     walk(true, [&](const Columns& share, Values values, Values gradient) {
       char *of_weight = own_part(sums.of_weight, pass.cols), *of_bias = own_part(sums.of_bias, pass.cols);
       const bool has_started = row != blockIdx.x;
-      Values to_weight = share.template load<F32>(of_weight, has_started && sums.of_weight != nullptr).widen();
+      Values to_weight =
+          share.template load<F32>(of_weight, has_started && sums.of_weight != nullptr).widen();
       Values to_bias = share.template load<F32>(of_bias, has_started && sums.of_bias != nullptr).widen();
       const Values weights = Steps::weights(pass, share);
       unrolled<kShare>([&](int i) {
@@ -177,7 +183,8 @@ __global__ void __maxnreg__((kRegisters<T, Sum, Alignment, true, true>))
 
 // The first blocks take the weight's columns, and the others the bias's.
 __global__ void __launch_bounds__(kWarpSize* kThreadsPerColumn)
-    column_sums_kernel(NextKernel next, PartialSums sums, ColumnSums to_weight, ColumnSums to_bias, int64_t cols) {
+    column_sums_kernel(NextKernel next, PartialSums sums, ColumnSums to_weight, ColumnSums to_bias,
+                       int64_t cols) {
   constexpr int kInFlight = 8;
   __shared__ float of_threads[kThreadsPerColumn][kWarpSize];
   const int64_t weight_blocks = to_weight.is_wanted() ? ceil_div(cols, kWarpSize) : 0;
@@ -231,7 +238,8 @@ void launch(const NormBackward& pass, const NormPlan& plan, const PartialSums& s
       stream.launch(plan.shape, kernel, pass, sums, Width(pass.cols));
     });
   });
-  if (plan.adding) stream.launch(*plan.adding, column_sums_kernel, sums, pass.to_weight, pass.to_bias, pass.cols);
+  if (plan.adding)
+    stream.launch(*plan.adding, column_sums_kernel, sums, pass.to_weight, pass.to_bias, pass.cols);
 }
 
 }  // namespace quantops::cuda::backward

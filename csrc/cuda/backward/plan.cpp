@@ -53,7 +53,8 @@ std::string line(const std::string& kernel, int64_t rows, int64_t cols, const La
 }  // namespace
 
 ActivationPlan make_plan(const ActivationBackward& pass, GpuFacts) {
-  const bool aligned = are_aligned(pass.cols, pass.dtype, pass.x, pass.up, pass.gradient, pass.to_x, pass.to_up);
+  const bool aligned =
+      are_aligned(pass.cols, pass.dtype, pass.x, pass.up, pass.gradient, pass.to_x, pass.to_up);
   const int64_t per_row = ceil_div(pass.cols, values_per_chunk(8 * bytes_of(pass.dtype), pass.layout));
   const int64_t blocks = ceil_div(pass.rows * per_row, kActivationThreads * chunks_per_thread(pass.layout));
   return {{pass.dtype, pass.layout, aligned}, {per_row, Divider64(per_row)}, {blocks, kActivationThreads}};
@@ -78,7 +79,8 @@ NormPlan make_plan(const NormBackward& pass, GpuFacts gpu) {
   const int rows_at_once = at_least(kNormThreads / lanes, 1), threads = lanes * rows_at_once;
   const int sums = pass.column_sums();
   const int64_t wave = int64_t{gpu.multiprocessors} * resident_blocks(kernel, threads);
-  const int64_t blocks = at_most(ceil_div(pass.rows, at_least(rows_at_once, sums * kLeastRowsPerBlock)), wave);
+  const int64_t blocks =
+      at_most(ceil_div(pass.rows, at_least(rows_at_once, sums * kLeastRowsPerBlock)), wave);
   const int shared_bytes = is_long ? 0 : threads * kShare * sizeof(float);
 
   NormPlan plan = {kernel, {blocks, lanes, rows_at_once, shared_bytes, sums != 0}, std::nullopt};
@@ -105,7 +107,8 @@ std::vector<std::string> kernel_names() {
         names.push_back(name_of(ActivationKernel{dtype, layout, aligned}));
       for (const DType sum_dtype : kDTypes) {
         for (int flags = 0; flags < 8; ++flags) {
-          const NormKernel kernel = {dtype, sum_dtype, aligned, (flags & 1) != 0, (flags & 2) != 0, (flags & 4) != 0};
+          const NormKernel kernel = {dtype,           sum_dtype, aligned, (flags & 1) != 0, (flags & 2) != 0,
+                                     (flags & 4) != 0};
           if (kernel.is_compiled()) names.push_back(name_of(kernel));
         }
       }

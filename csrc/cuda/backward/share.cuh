@@ -62,7 +62,7 @@ class Share {
 // Adds term(i) over a share, in chains that overlap.
 template <class Term>
 __device__ __forceinline__ float sum_of_share(Term term) {
-  float sums[4];
+  float sums[4] = {};
   unrolled<kShare>([&](int i) { sums[i % 4] = i < 4 ? term(i) : sums[i % 4] + term(i); });
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }

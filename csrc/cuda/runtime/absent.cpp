@@ -10,4 +10,6 @@ void run(Job&, Runtime&) { throw std::runtime_error(why_cuda_fails(0)); }
 
 bool try_run(const Gemm&, Runtime&) { throw std::runtime_error(why_cuda_fails(0)); }
 
+void run(const BackwardPass&, Runtime&) { throw std::runtime_error(why_cuda_fails(0)); }
+
 }  // namespace quantops::cuda
