@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from quantops import _info
+from tests.operators.test_backward import all_calls, backward_of
 from tests.support import data
 from tests.support.asserts import assert_same_results
 from tests.support.catalog import SAMPLES
@@ -25,7 +26,11 @@ def checked_results():
         for width in ((288,) if sample.operator == "fp4_quantize" else (288, 2094))
     ]
     results = [(call.operator, call.check()) for call in calls]
-    return [result for operator, result in results if operator != "linear"]
+    backward = [
+        backward_of(each)[0]() for dtype in data.FLOAT_DTYPES for each in all_calls("cpu", dtype, (40, 1077))
+    ]
+    forward = [result for operator, result in results if operator != "linear"]
+    return forward + [tuple(gradients.values()) for gradients in backward]
 
 
 def save_results():

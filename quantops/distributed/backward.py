@@ -38,7 +38,9 @@ def _run(_: type, operator: Any, types: Any, args: Sequence[Any], kwargs: dict[s
     rows = _placements_of_rows(operator.overloadpacket.__name__, arguments, mesh.ndim)
     whole: list[Placement] = [Replicate()] * mesh.ndim
     columns = Shard(arguments["x"].ndim - 1)
-    placed = dict.fromkeys(_PER_COLUMN, whole) | {"skipped": [Replicate() if each == columns else each for each in rows]}
+    placed = dict.fromkeys(_PER_COLUMN, whole) | {
+        "skipped": [Replicate() if each == columns else each for each in rows]
+    }
     local = {
         name: shard_of(value, mesh, placed.get(name, rows)) if torch.is_tensor(value) else value
         for name, value in arguments.items()
@@ -48,9 +50,13 @@ def _run(_: type, operator: Any, types: Any, args: Sequence[Any], kwargs: dict[s
         if not arguments.get(f"wants_{name}", True):
             return from_local(gradient, mesh, whole, gradient)
         if name in _PER_COLUMN:
-            return from_local(gradient, mesh, [Partial() if each.is_shard() else each for each in rows], gradient)
+            return from_local(
+                gradient, mesh, [Partial() if each.is_shard() else each for each in rows], gradient
+            )
         shape = arguments[name].shape
-        return DTensor.from_local(gradient, mesh, rows, shape=shape, stride=make_contiguous_strides_for(shape))
+        return DTensor.from_local(
+            gradient, mesh, rows, shape=shape, stride=make_contiguous_strides_for(shape)
+        )
 
     names = [result.name.removeprefix("to_") for result in operator._schema.returns]
     results = tuple(map(wrap, names, as_tuple(operator(**local))))

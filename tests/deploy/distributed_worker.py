@@ -331,6 +331,8 @@ def placement_checks():
         yield f"gradients of result {index}", partial(check_gradients_of_one_result, index=index)
     for sample in samples_of(*DIFFERENTIABLE):
         yield f"gradients {sample}", partial(check_gradients, sample=sample)
+    for sample in samples_of("act", "act_and_mul", "rms_norm"):
+        yield f"gradients of columns {sample}", partial(check_gradients, sample=sample, dim=-1)
     for sample in samples_of(*ROTARY):
         yield f"gradients of heads {sample}", partial(check_gradients, sample=sample, dim=-2)
         for dim, heads in ((-3, (4, 2)), (-2, (3, 2)), (-2, (4, 1))):

@@ -37,6 +37,22 @@ def test_no_gemm_kernel_includes_the_row_wise_family():
     assert [name for name in headers if "rowwise" in name or name.endswith("jobs.h")] == []
 
 
+def test_the_backward_family_compiles_apart():
+    ours, others = (
+        set().union(
+            *(
+                headers_of(source, set())
+                for folder in folders
+                for source in (ROOT / "csrc/cuda" / folder).rglob("*.cu*")
+            )
+        )
+        for folders in (["backward"], ["rowwise", "gemm"])
+    )
+    assert "quantops/backward.h" in ours
+    assert [name for name in ours if re.search("rowwise|gemm|jobs", name)] == []
+    assert [name for name in others if re.search("backward|derivatives", name)] == []
+
+
 def float16_calls():
     x, weight = torch.empty(64, 4096, dtype=torch.float16), torch.empty(4096, dtype=torch.float16)
     one, ids = torch.ones(1), torch.zeros(64, dtype=torch.int32)

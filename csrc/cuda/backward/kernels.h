@@ -45,10 +45,7 @@ struct NormKernel {
   }
 
   // The most for a thread. The grid is one wave, so the planner has to know how many blocks fit.
-  constexpr int registers() const {
-    if (is_long || may_add || dtype == DType::kF32) return 128;
-    return has_options ? 96 : 80;
-  }
+  constexpr int registers() const { return may_add || has_options || dtype == DType::kF32 ? 128 : 96; }
 };
 
 // The values of a row that a thread holds at once.

@@ -49,7 +49,9 @@ class Stash {
 
   static __device__ __forceinline__ float4& quad(int q, int x, int y) {
     extern __shared__ float4 quads[];
-    return quads[(y * kQuads + q) * blockDim.x + x];
+    // A warp's are together, so that a thread's lie at constant distances.
+    const unsigned thread = y * blockDim.x + x;
+    return quads[(thread / kWarpSize * kQuads + q) * kWarpSize + thread % kWarpSize];
   }
 };
 
@@ -70,9 +72,8 @@ __global__ void __maxnreg__((kRegisters<T, Sum, Alignment, MayAdd, HasOptions>))
   constexpr bool kFetchesAhead = Alignment::kId && !(MayAdd && Sum::kBits == 32);
   const typename Steps::Columns share(0, pass.cols);
   const Stash stash;
-  RowReducer reducer;
   const int step = gridDim.x * blockDim.y;
-  int64_t row = blockIdx.x * blockDim.y + threadIdx.y;
+  int64_t first_row = blockIdx.x * blockDim.y;
   wait_for_earlier_kernels(next);
 
   typename Steps::Inputs inputs;
@@ -81,32 +82,36 @@ __global__ void __maxnreg__((kRegisters<T, Sum, Alignment, MayAdd, HasOptions>))
     inputs = Steps::fetch(pass, share, which);
     fetched_gradient = Steps::fetch_gradient(pass, share, which);
   };
-  if constexpr (kFetchesAhead) fetch(row);
+  if constexpr (kFetchesAhead) fetch(first_row + threadIdx.y);
   stash.put(Steps::weights(pass, share));
   Values to_weight = {}, to_bias = {};
 
   // Threads past the last row go on with zeros, because the whole block meets at barriers.
-  for (; row - threadIdx.y < pass.rows; row += step) {
+  for (; first_row < pass.rows; first_row += step) {
+    const int64_t row = first_row + threadIdx.y;
     if constexpr (!kFetchesAhead) fetch(row);
     const Chunk<Sum, kShare> sum_gradient = Steps::fetch_sum_gradient(pass, share, row);
     Values values = inputs.rows(), gradient = fetched_gradient.widen();
     if constexpr (kFetchesAhead) fetch(row + step);
 
     if (HasOptions && pass.centers)
-      Steps::centre(values, share, width.mean(reducer.sum(Steps::sum_of(values))));
-    const float squares = reducer.sum(Steps::squares_of(values));
+      Steps::centre(values, share, width.mean(sum_over_row<RowSum::kValues>(Steps::sum_of(values))));
+    const float squares = sum_over_row<RowSum::kSquares>(Steps::squares_of(values));
     const float inverse = row < pass.rows ? width.inverse_deviation(squares, pass.eps) : 0.0f;
     unrolled<kShare>([&](int i) {
       values.at[i] *= inverse;
       to_weight.at[i] = fmaf(gradient.at[i], values.at[i], to_weight.at[i]);
       if constexpr (HasOptions) to_bias.at[i] += gradient.at[i];
     });
-    if (!pass.wants_rows()) continue;
+    if (!pass.wants_rows()) {
+      __syncthreads();  // in place of the next sum's
+      continue;
+    }
 
     Steps::weigh(gradient, inverse, stash.get());
     float means[HasOptions ? 2 : 1] = {};
     Steps::project(means, gradient, values, width);
-    reducer.sum(means);
+    sum_over_row<RowSum::kProjections>(means);
     Steps::store(pass, share, row, gradient, values, means, sum_gradient);
   }
 
@@ -123,7 +128,6 @@ __global__ void __maxnreg__((kRegisters<T, Sum, Alignment, true, true>))
     long_norm_backward_kernel(NextKernel next, NormBackward pass, PartialSums sums, Width width) {
   using Steps = NormSteps<T, Sum, Alignment::kId, true>;
   using Columns = typename Steps::Columns;
-  RowReducer reducer;
   wait_for_earlier_kernels(next);
 
   for (int64_t row = blockIdx.x; row < pass.rows; row += gridDim.x) {
@@ -144,12 +148,12 @@ __global__ void __maxnreg__((kRegisters<T, Sum, Alignment, true, true>))
       float total = 0;
       walk(false,
            [&](const Columns&, const Values& values, const Values&) { total += Steps::sum_of(values); });
-      mean = width.mean(reducer.sum(total));
+      mean = width.mean(sum_over_row<RowSum::kValues>(total));
     }
     float squares = 0;
     walk(false,
          [&](const Columns&, const Values& values, const Values&) { squares += Steps::squares_of(values); });
-    const float inverse = width.inverse_deviation(reducer.sum(squares), pass.eps);
+    const float inverse = width.inverse_deviation(sum_over_row<RowSum::kSquares>(squares), pass.eps);
 
     float means[2] = {};
     walk(true, [&](const Columns& share, Values values, Values gradient) {
@@ -169,9 +173,12 @@ __global__ void __maxnreg__((kRegisters<T, Sum, Alignment, true, true>))
       Steps::weigh(gradient, inverse, weights);
       Steps::project(means, gradient, values, width);
     });
-    if (!pass.wants_rows()) continue;
+    if (!pass.wants_rows()) {
+      __syncthreads();  // in place of the next sum's
+      continue;
+    }
 
-    reducer.sum(means);
+    sum_over_row<RowSum::kProjections>(means);
     walk(true, [&](const Columns& share, Values values, Values gradient) {
       const Chunk<Sum, kShare> sum_gradient = Steps::fetch_sum_gradient(pass, share, row);
       for (float& value : values.at) value *= inverse;

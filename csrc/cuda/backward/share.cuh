@@ -67,44 +67,45 @@ __device__ __forceinline__ float sum_of_share(Term term) {
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-// The whole block calls `sum`, and all of a row's threads get the same bits.
-class RowReducer {
- public:
-  template <int Count>
-  __device__ __forceinline__ void sum(float (&sums)[Count]) {
-    static_assert(Count <= kMostSums);
-    __shared__ float of_warps[2][kMostSums][kMostWarps];
-    if (blockDim.x < kWarpSize) {
-      for (int distance = blockDim.x / 2; distance > 0; distance /= 2) exchange(sums, distance);
-      return;
-    }
-    unrolled<5>([&](int step) { exchange(sums, 1 << step); });
-    const int warps = blockDim.x / kWarpSize, first = threadIdx.y * warps, other = threadIdx.x % kMostWarps;
-    if (warps == 1) return;
-    // Taking turns at two buffers spares a second barrier.
-    turn_ ^= 1;
-    if (threadIdx.x % kWarpSize == 0)
-      unrolled<Count>([&](int i) { of_warps[turn_][i][first + threadIdx.x / kWarpSize] = sums[i]; });
-    __syncthreads();
-    unrolled<Count>([&](int i) { sums[i] = other < warps ? of_warps[turn_][i][first + other] : 0.0f; });
-    unrolled<ceil_log2(kMostWarps)>([&](int step) { exchange(sums, 1 << step); });
+template <int Count>
+__device__ __forceinline__ void add_from_lane(float (&sums)[Count], int distance) {
+  for (float& sum : sums) sum += __shfl_xor_sync(kFullWarp, sum, distance);
+}
+
+// Each has shared memory of its own, which the next barrier frees again.
+enum class RowSum { kValues, kSquares, kProjections };
+
+inline constexpr int kMostWarps = kMostNormThreads / kWarpSize;
+
+// One array, so that one address serves a thread for all sums. The last RowSum has two.
+__device__ __forceinline__ float* of_warps(int sum) {
+  __shared__ float sums[static_cast<int>(RowSum::kProjections) + 2][kMostWarps];
+  return sums[sum];
+}
+
+// The whole block calls this, and all of a row's threads get the same bits.
+template <RowSum Which, int Count>
+__device__ __forceinline__ void sum_over_row(float (&sums)[Count]) {
+  constexpr int kFirst = static_cast<int>(Which);
+  if (blockDim.x < kWarpSize) {
+    for (int distance = blockDim.x / 2; distance > 0; distance /= 2) add_from_lane(sums, distance);
+    return;
   }
+  unrolled<ceil_log2(kWarpSize)>([&](int step) { add_from_lane(sums, 1 << step); });
+  const int warps = blockDim.x / kWarpSize, first = threadIdx.y * warps, other = threadIdx.x % kMostWarps;
+  if (warps == 1) return;
+  if (threadIdx.x % kWarpSize == 0)
+    unrolled<Count>([&](int i) { of_warps(kFirst + i)[first + threadIdx.x / kWarpSize] = sums[i]; });
+  __syncthreads();
+  unrolled<Count>([&](int i) { sums[i] = other < warps ? of_warps(kFirst + i)[first + other] : 0.0f; });
+  unrolled<ceil_log2(kMostWarps)>([&](int step) { add_from_lane(sums, 1 << step); });
+}
 
-  __device__ __forceinline__ float sum(float value) {
-    float sums[] = {value};
-    sum(sums);
-    return sums[0];
-  }
-
- private:
-  static constexpr int kMostSums = 2, kMostWarps = kMostNormThreads / kWarpSize;
-
-  template <int Count>
-  static __device__ __forceinline__ void exchange(float (&sums)[Count], int distance) {
-    for (float& sum : sums) sum += __shfl_xor_sync(kFullWarp, sum, distance);
-  }
-
-  int turn_ = 0;
-};
+template <RowSum Which>
+__device__ __forceinline__ float sum_over_row(float value) {
+  float sums[] = {value};
+  sum_over_row<Which>(sums);
+  return sums[0];
+}
 
 }  // namespace quantops::cuda::backward
