@@ -13,7 +13,12 @@ struct Differentiated {
 namespace derivatives {
 
 // Beyond this every slope is 0 or 1 in float32, and far beyond it the formulas would multiply Inf by 0.
-QUANTOPS_INLINE float saturated(float x) { return clamp(x, -128.0f, 128.0f); }
+// Clamped as integers, since g++ turns a float clamp into a string of blends.
+QUANTOPS_INLINE float saturated(float x) {
+  const auto from_below = static_cast<int32_t>(at_most(to_bits(x), to_bits(-128.0f)));
+  const float bounded = from_bits(at_most(from_below, static_cast<int32_t>(to_bits(128.0f))));
+  return x != x ? x : bounded;
+}
 
 QUANTOPS_INLINE float inverse_of(float value) {
 #if defined(__CUDA_ARCH__)
@@ -28,8 +33,7 @@ struct Logistic {
   QUANTOPS_INLINE explicit Logistic(float exponent) {
     const float power = approximate_exp2(exponent);
     value = inverse_of(1.0f + power);
-    const float product = power * value;
-    complement = product < 1.0f ? product : 1.0f;  // also for Inf times 0
+    complement = from_bits(at_most(to_bits(power * value), to_bits(1.0f)));  // 1 for Inf times 0
   }
 
   float value, complement;
@@ -43,15 +47,13 @@ QUANTOPS_INLINE Differentiated of_times_logistic(float x, float exponent, float 
 
 struct Silu : quantops::Silu {
   static QUANTOPS_INLINE Differentiated differentiate(float x, float gradient) {
-    const float z = saturated(x);
-    return of_times_logistic(x, z * float(-kLog2E), z, gradient);
+    return of_times_logistic(x, x * float(-kLog2E), saturated(x), gradient);
   }
 };
 
 struct SwigluOai : quantops::SwigluOai {
   static QUANTOPS_INLINE Differentiated differentiate(float x, float gradient) {
-    const float bounded = saturated(x);
-    return of_times_logistic(x, bounded * float(-1.702 * kLog2E), bounded * 1.702f, gradient);
+    return of_times_logistic(x, x * float(-1.702 * kLog2E), saturated(x) * 1.702f, gradient);
   }
 };
 
@@ -69,7 +71,7 @@ struct Gelu : quantops::Gelu {
   // The slope needs the normal density, so the tail is taken as a multiple of that: Abramowitz and Stegun's
   // 26.2.17, which is good to 7.5e-8.
   static QUANTOPS_INLINE Differentiated differentiate(float x, float gradient) {
-    const float magnitude = at_most(__builtin_fabsf(x), 128.0f);
+    const float magnitude = __builtin_fabsf(saturated(x));
     const float density = 0.3989422804f * approximate_exp2(magnitude * magnitude * float(-0.5 * kLog2E));
     const float t = inverse_of(multiply_add(magnitude, 0.2316419f, 1.0f));
     float ratio = multiply_add(1.330274429f, t, -1.821255978f);

@@ -72,62 +72,112 @@ struct Part {
   float *to_weight, *to_bias;
 };
 
+struct Statistics {
+  float mean = 0, inverse = 0;  // of the deviation
+  float along = 0, shift = 0;   // mean(t * n) and mean(t)
+};
+
+// The steps of one row, in order. Each reads the row again.
 template <class Type, class Sum, bool Adds>
-void differentiate_row(const NormBackward& pass, const Part& part, int64_t row) {
-  const auto in = [&]<class Stored>(Stored, const Rows& rows) {
-    return Stream<Stored>(rows.data != nullptr ? rows.at(row) : nullptr, 0);
-  };
-  const auto values = [x = in(Type{}, pass.x), residual = in(Sum{}, pass.residual)](int64_t i, auto lanes) {
-    if constexpr (Adds) return round_to<Sum>(x.read(i, lanes) + residual.read(i, lanes));
-    return x.read(i, lanes);
-  };
-  const int64_t cols = pass.cols;
-  const float mean =
-      pass.centers
-          ? sums_of<1>(cols, [=](int64_t i, auto lanes) { return Terms<1>{values(i, lanes)}; })[0] / cols
-          : 0;
-  const double squares = sums_of<1>(cols, [=](int64_t i, auto lanes) {
-    const Floats centred = values(i, lanes) - mean;
-    return Terms<1>{centred * centred};
-  })[0];
-  const double share = 1.0 / cols;
-  // The second term makes NaN, and not zeros, of a row whose squares overflow.
-  const float inverse = 1 / __builtin_sqrt(squares * share + pass.eps) + 0 * squares;
+class Row {
+ public:
+  Row(const NormBackward& pass, int64_t row)
+      : pass_(pass),
+        row_(row),
+        x_(in<Type>(pass.x)),
+        gradient_(in<Type>(pass.gradient)),
+        residual_(in<Sum>(pass.residual)) {}
 
-  const Stream<Type> gradients = in(Type{}, pass.gradient);
-  // The gradient is scaled first, so that no term is much larger than the result.
-  const auto [along, shift] = sums_of<2>(cols, [=, part = part, share = float(share)](int64_t i, auto lanes) {
-    const Floats n = (values(i, lanes) - mean) * inverse, gradient = gradients.read(i, lanes);
-    if (part.to_weight != nullptr)
-      save(part.to_weight + i, lanes, load(part.to_weight + i, lanes) + gradient * n);
-    if (part.to_bias != nullptr) save(part.to_bias + i, lanes, load(part.to_bias + i, lanes) + gradient);
-    const Floats term = gradient * inverse * load(part.weights + i, lanes) * share;
-    return Terms<2>{term * n, term};
-  });
-  if (!pass.wants_rows()) return;
+  float mean() const {
+    return sums_of<1>(pass_.cols, [this](int64_t i, auto lanes) { return Terms<1>{values(i, lanes)}; })[0] /
+           pass_.cols;
+  }
 
-  const Stream<Type> to_x = in(Type{}, pass.to_x);
-  const Stream<Sum> sum_gradient = in(Sum{}, pass.sum_gradient), to_residual = in(Sum{}, pass.to_residual);
-  const bool passes = pass.sum_gradient.data != nullptr, wants_x = pass.to_x.data != nullptr,
-             wants_residual = pass.to_residual.data != nullptr;
-  for_each_vector(cols, [=, weights = part.weights, along = float(along),
-                         shift = pass.centers ? float(shift) : 0.0f](int64_t i, auto lanes) {
-    const Floats n = (values(i, lanes) - mean) * inverse;
-    Floats result = gradients.read(i, lanes) * inverse * load(weights + i, lanes) - n * along - shift;
-    if (Adds && passes) result += sum_gradient.read(i, lanes);
-    if (!Adds || wants_x) to_x.write(i, lanes, result);
-    if (Adds && wants_residual) to_residual.write(i, lanes, result);
-  });
+  float inverse_deviation(float mean, double share) const {
+    const double squares = sums_of<1>(pass_.cols, [this, mean](int64_t i, auto lanes) {
+      const Floats centred = values(i, lanes) - mean;
+      return Terms<1>{centred * centred};
+    })[0];
+    // The second term makes NaN, and not zeros, of a row whose squares overflow.
+    return 1 / __builtin_sqrt(squares * share + pass_.eps) + 0 * squares;
+  }
+
+  // Also adds the row to its part's sums. The gradient is scaled first, so that no term is much larger than
+  // the result.
+  void project(Statistics& found, float share, Part part) const {
+    const auto sums = sums_of<2>(pass_.cols, [=, *this, known = found](int64_t i, auto lanes) {
+      const Floats n = (values(i, lanes) - known.mean) * known.inverse, gradient = gradient_.read(i, lanes);
+      if (part.to_weight != nullptr)
+        save(part.to_weight + i, lanes, load(part.to_weight + i, lanes) + gradient * n);
+      if (part.to_bias != nullptr) save(part.to_bias + i, lanes, load(part.to_bias + i, lanes) + gradient);
+      const Floats term = gradient * known.inverse * load(part.weights + i, lanes) * share;
+      return Terms<2>{term * n, term};
+    });
+    found.along = sums[0], found.shift = pass_.centers ? sums[1] : 0;
+  }
+
+  void store(Statistics known, const float* weights) const {
+    const Stream<Type> to_x = in<Type>(pass_.to_x);
+    const Stream<Sum> sum_gradient = in<Sum>(pass_.sum_gradient), to_residual = in<Sum>(pass_.to_residual);
+    const bool passes = pass_.sum_gradient.data != nullptr, wants_x = pass_.to_x.data != nullptr,
+               wants_residual = pass_.to_residual.data != nullptr;
+    for_each_vector(pass_.cols, [=, *this](int64_t i, auto lanes) {
+      const Floats n = (values(i, lanes) - known.mean) * known.inverse;
+      Floats result =
+          gradient_.read(i, lanes) * known.inverse * load(weights + i, lanes) - n * known.along - known.shift;
+      if (Adds && passes) result += sum_gradient.read(i, lanes);
+      if (!Adds || wants_x) to_x.write(i, lanes, result);
+      if (Adds && wants_residual) to_residual.write(i, lanes, result);
+    });
+  }
+
+ private:
+  template <class Stored>
+  QUANTOPS_INLINE Stream<Stored> in(const Rows& rows) const {
+    return {rows.data != nullptr ? rows.at(row_) : nullptr, 0};
+  }
+
+  QUANTOPS_INLINE Floats values(int64_t i, auto lanes) const {
+    if constexpr (Adds) return round_to<Sum>(x_.read(i, lanes) + residual_.read(i, lanes));
+    return x_.read(i, lanes);
+  }
+
+  const NormBackward& pass_;
+  int64_t row_;
+  Stream<Type> x_, gradient_;
+  Stream<Sum> residual_;
+};
+
+// Short rows take each step together, so that the processor overlaps the ends of their sums.
+template <class Type, class Sum, bool Adds>
+[[gnu::flatten]] void differentiate_rows(const NormBackward& pass, const Part& part, int64_t begin,
+                                         int64_t end) {
+  constexpr int64_t kMostTogether = 8;
+  const int64_t together = clamp<int64_t>(kBlock / pass.cols, 1, kMostTogether);
+  const double share = 1.0 / pass.cols;
+  for (int64_t first = begin; first < end; first += together) {
+    Statistics statistics[kMostTogether];
+    const auto each = [&](auto step) {
+      for (int64_t row = first; row < at_most(first + together, end); ++row)
+        step(Row<Type, Sum, Adds>(pass, row), statistics[row - first]);
+    };
+    if (pass.centers) each([&](const auto& row, Statistics& found) { found.mean = row.mean(); });
+    each([&](const auto& row, Statistics& found) {
+      found.inverse = row.inverse_deviation(found.mean, share);
+    });
+    each([&](const auto& row, Statistics& found) { row.project(found, share, part); });
+    if (pass.wants_rows()) each([&](const auto& row, Statistics& found) { row.store(found, part.weights); });
+  }
 }
 
-using Loop = void (*)(const NormBackward&, const Part&, int64_t);
+using Loop = void (*)(const NormBackward&, const Part&, int64_t, int64_t);
 
 Loop loop_for(const NormBackward& pass) {
   Loop loop = nullptr;
   select(FloatTypes{}, pass.dtype, [&]<class Type>(Type) {
-    loop = !pass.adds()                  ? differentiate_row<Type, Type, false>
-           : pass.sum_dtype == Type::kId ? differentiate_row<Type, Type, true>
-                                         : differentiate_row<Type, F32, true>;
+    loop = !pass.adds()                  ? differentiate_rows<Type, Type, false>
+           : pass.sum_dtype == Type::kId ? differentiate_rows<Type, Type, true>
+                                         : differentiate_rows<Type, F32, true>;
   });
   return loop;
 }
@@ -158,7 +208,7 @@ void backpropagate(const NormBackward& pass, Runtime& runtime) {
   for (int64_t i = 0; i < cols; ++i) weights[i] += offset;
 
   const int count = pass.column_sums();
-  const int64_t most_parts = count == 0 ? pass.rows : at_least(kEnoughParts, kValuesOfSmallParts / cols);
+  const int64_t most_parts = at_least(kEnoughParts, kValuesOfSmallParts / cols);
   const int64_t part_rows = at_least(ceil_div(pass.rows, most_parts), count * kLeastRowsPerPart);
   const int64_t parts = ceil_div(pass.rows, part_rows);
   const PartialSums sums(pass, parts,
@@ -171,8 +221,7 @@ void backpropagate(const NormBackward& pass, Runtime& runtime) {
                               : nullptr;
       };
       const Part part = {weights, cleared(sums.of_weight), cleared(sums.of_bias)};
-      for (int64_t row = index * part_rows; row < at_most((index + 1) * part_rows, pass.rows); ++row)
-        loop(pass, part, row);
+      loop(pass, part, index * part_rows, at_most((index + 1) * part_rows, pass.rows));
     }
   });
   add_parts(sums.of_weight, parts, cols, pass.to_weight, runtime);
