@@ -78,7 +78,9 @@ class Piece {
 };
 
 template <class T, UpLayout Layout, class Alignment>
-__global__ void __launch_bounds__(kActivationThreads)
+__global__ void __launch_bounds__(kActivationThreads,
+                                  blocks_with_registers(kActivationThreads,
+                                                        Alignment::kId ? registers_for(Layout) : 0))
     activation_backward_kernel(NextKernel next, ActivationBackward pass, ChunkGrid grid) {
   constexpr int kPieces = chunks_per_thread(Layout);
   Piece<T, Layout, Alignment::kId> pieces[kPieces];

@@ -17,6 +17,9 @@ struct ActivationKernel {
 
 inline constexpr int kActivationThreads = 256;
 
+// Left alone, the compiler takes more to share work between functions, and fewer loads are in flight.
+constexpr int registers_for(UpLayout layout) { return layout == UpLayout::kNone ? 48 : 40; }
+
 // The chunks of `x` that a thread loads before it uses one. Each comes with its gradient and its `up`.
 constexpr int chunks_per_thread(UpLayout layout) { return layout == UpLayout::kApart ? 1 : 2; }
 
