@@ -1,6 +1,7 @@
 """The backward kernels give float64's gradients, the same bits each time, and no more than is asked for."""
 
 import functools
+import gc
 import itertools
 
 import pytest
@@ -193,6 +194,7 @@ def test_a_frozen_weight_needs_no_second_launch():
 
 def peak_bytes(run, device):
     if device == "cuda":
+        gc.collect()  # or a collection in the middle hides the peak
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         run()
