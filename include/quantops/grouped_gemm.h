@@ -1,0 +1,23 @@
+// The GEMM of a mixture of experts, in which each row of the output has weights of its own choosing.
+#pragma once
+
+#include "quantops/gemm.h"
+
+namespace quantops {
+
+// A slot is one token's choice of one expert, and a row of the output. Slots whose index names no expert get zeros.
+struct GroupedGemm {
+  // From one expert's part of each tensor to the next one's, in bytes. Zero where all experts share it.
+  struct Strides {
+    int64_t codes, scales, zero_points, global_scale, bias;
+  };
+
+  // With the first expert's weights and bias. Its M counts slots, and is under 2^31.
+  Gemm gemm;
+  int64_t experts;
+  Strides strides;
+  Integers expert_indices;  // one for each slot
+  int64_t slots_per_row;    // how many adjacent slots read each row of x
+};
+
+}  // namespace quantops
