@@ -80,3 +80,6 @@ endif()
 
 # The backward family.
 target_sources(quantops_cuda PRIVATE csrc/cuda/backward/run.cpp csrc/cuda/backward/activations.cu csrc/cuda/backward/norms.cu)
+
+# The routing family.
+target_sources(quantops_cuda PRIVATE csrc/cuda/routing/run.cpp csrc/cuda/routing/top_k.cu csrc/cuda/routing/combination.cu)

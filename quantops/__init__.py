@@ -12,6 +12,7 @@ load()
 from quantops import nn  # noqa: E402
 from quantops._quantized import Quantized  # noqa: E402
 from quantops.ops.activations import act, act_and_mul, act_and_mul_quantize, act_quantize  # noqa: E402
+from quantops.ops.experts import combine_experts, expert_linear, route_topk  # noqa: E402
 from quantops.ops.formats import (  # noqa: E402
     convert_layout,
     dequantize_groups,
@@ -77,6 +78,7 @@ __all__ = [
     "add_rms_norm_quantize",
     "calculate_nvfp4_global_scale",
     "can_use_residual_gate_add_cuda",
+    "combine_experts",
     "convert_layout",
     "dequantize",
     "dequantize_groups",
@@ -85,6 +87,7 @@ __all__ = [
     "dynamic_quantize_asymmetric",
     "dynamic_quantize_mxfp4",
     "dynamic_quantize_symmetric",
+    "expert_linear",
     "fp4_dequantize",
     "fp4_quantize",
     "gather_quantize",
@@ -109,6 +112,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_quantize",
     "rope",
+    "route_topk",
     "run_activation",
     "run_unary_activation",
     "silu_and_mul",

@@ -151,9 +151,20 @@ void Call::run(const BackwardPass& pass) {
   device_.is_cuda() ? cuda::run(pass, *this) : cpu::run(pass, *this);
 }
 
+void Call::run(const Routing& routing) {
+  if (rehearsal_ != nullptr) return rehearsal_->run(routing, *this);
+  device_.is_cuda() ? cuda::run(routing, *this) : cpu::run(routing, *this);
+}
+
 bool Call::try_run(const Gemm& gemm) {
   if (rehearsal_ != nullptr) return rehearsal_->try_run(gemm, *this);
   return device_.is_cuda() ? cuda::try_run(gemm, *this) : cpu::try_run(gemm, *this);
+}
+
+bool Call::try_run(const GroupedGemm& grouped) {
+  if (rehearsal_ == nullptr && !device_.is_cuda()) return false;
+  rehearsal_ != nullptr ? rehearsal_->run(grouped, *this) : cuda::run(grouped, *this);
+  return true;
 }
 
 void Call::log(const std::string& line) {

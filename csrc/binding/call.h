@@ -53,14 +53,28 @@ class Call final : public Runtime {
   bool start();
   void run(Job& job);
   void run(const BackwardPass& pass);
+  void run(const Routing& routing);
   // False if the back end leaves it to torch.
   bool try_run(const Gemm& gemm);
+  // False on CPU, which takes one expert at a time.
+  bool try_run(const GroupedGemm& grouped);
   // Copies staged results to their buffers, and returns the results.
   std::span<Tensor> finish();
 
   // Keeps a temporary alive until the call ends.
   Tensor keep(Tensor tensor);
   Tensor temporary(c10::SymIntArrayRef shape, ScalarType dtype) { return keep(allocate(shape, dtype)); }
+  // Frees the temporaries that were made during its life, so that a loop does not pile them up.
+  class Scope {
+   public:
+    explicit Scope(Call& call) : temporaries_(call.temporaries_), count_(temporaries_.size()) {}
+    Scope(const Scope&) = delete;
+    ~Scope() { temporaries_.resize(count_); }
+
+   private:
+    std::vector<Tensor>& temporaries_;
+    size_t count_;
+  };
   // A contiguous stand-in for a buffer that kernels cannot address.
   Tensor stage(const Tensor& buffer);
   // Makes stand-ins start as copies, for a kernel that leaves some rows alone.

@@ -12,6 +12,11 @@ void act_and_mul_derivative(Backward& backward);
 void residual_gate_add_derivative(Backward& backward);
 void hadamard_derivative(Backward& backward);
 void linear_derivative(Backward& backward);
+void route_topk_derivative(Backward& backward);
+void expert_linear_derivative(Backward& backward);
+// Of the operator that its backward pass calls.
+void expert_linear_second_derivative(Backward& backward);
+void combine_experts_derivative(Backward& backward);
 void rms_norm_derivative(Backward& backward);
 void layer_norm_derivative(Backward& backward);
 // With or without the norms.

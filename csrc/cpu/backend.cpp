@@ -6,12 +6,13 @@
 
 namespace quantops::cpu {
 
-#define QUANTOPS_DECLARE_LOOPS(isa)                               \
-  namespace isa {                                                 \
-  void run(Job& job, Runtime& runtime);                           \
-  bool try_run(const Gemm& gemm, Runtime& runtime);               \
-  void differentiate(const BackwardPass& pass, Runtime& runtime); \
-  constexpr Loops kLoops = {#isa, run, try_run, differentiate};   \
+#define QUANTOPS_DECLARE_LOOPS(isa)                                    \
+  namespace isa {                                                      \
+  void run(Job& job, Runtime& runtime);                                \
+  bool try_run(const Gemm& gemm, Runtime& runtime);                    \
+  void differentiate(const BackwardPass& pass, Runtime& runtime);      \
+  void route(const Routing& routing, Runtime& runtime);                \
+  constexpr Loops kLoops = {#isa, run, try_run, differentiate, route}; \
   }
 
 struct Loops {
@@ -19,6 +20,7 @@ struct Loops {
   void (*run)(Job&, Runtime&);
   bool (*try_run)(const Gemm&, Runtime&);
   void (*differentiate)(const BackwardPass&, Runtime&);
+  void (*route)(const Routing&, Runtime&);
 };
 
 QUANTOPS_DECLARE_LOOPS(portable)
@@ -57,6 +59,8 @@ void run(Job& job, Runtime& runtime) { chosen().run(job, runtime); }
 bool try_run(const Gemm& gemm, Runtime& runtime) { return chosen().try_run(gemm, runtime); }
 
 void run(const BackwardPass& pass, Runtime& runtime) { chosen().differentiate(pass, runtime); }
+
+void run(const Routing& routing, Runtime& runtime) { chosen().route(routing, runtime); }
 
 const char* instruction_set() { return chosen().name; }
 

@@ -1,6 +1,7 @@
 // Every family's plans and kernels, shown without a GPU.
 #include "cuda/backward/plan.h"
 #include "cuda/gemm/plan.h"
+#include "cuda/routing/plan.h"
 #include "cuda/rowwise/plan/plan.h"
 #include "quantops/backend.h"
 #include "quantops/info.h"
@@ -31,10 +32,18 @@ void Rehearsal::run(const BackwardPass& pass, Runtime& runtime) const {
   for (const std::string& line : std::visit(describe, pass)) runtime.log(line);
 }
 
+void Rehearsal::run(const Routing& routing, Runtime& runtime) const {
+  const auto describe = [](const auto& each) {
+    return cuda::routing::describe(each, cuda::routing::make_plan(each));
+  };
+  runtime.log(std::visit(describe, routing));
+}
+
 std::map<std::string, std::vector<std::string>> kernel_names() {
   return {{"row-wise", cuda::row_wise_kernel_names()},
           {"GEMM", cuda::gemm::kernel_names()},
-          {"backward", cuda::backward::kernel_names()}};
+          {"backward", cuda::backward::kernel_names()},
+          {"routing", cuda::routing::kernel_names()}};
 }
 
 }  // namespace quantops

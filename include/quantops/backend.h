@@ -1,4 +1,4 @@
-// The kernel library's interface: run a row-wise job, a GEMM or a backward pass on a device, and say how.
+// The kernel library's interface: run any family's problem on a device, and say how.
 #pragma once
 
 #include <string>
@@ -8,7 +8,9 @@
 #include "quantops/backward.h"
 #include "quantops/gemm.h"
 #include "quantops/gpu_facts.h"
+#include "quantops/grouped_gemm.h"
 #include "quantops/jobs.h"
+#include "quantops/routing.h"
 #include "quantops/runtime.h"
 
 namespace quantops {
@@ -19,6 +21,7 @@ namespace cpu {
 QUANTOPS_API void run(Job& job, Runtime& runtime);
 QUANTOPS_API bool try_run(const Gemm& gemm, Runtime& runtime);
 QUANTOPS_API void run(const BackwardPass& pass, Runtime& runtime);
+QUANTOPS_API void run(const Routing& routing, Runtime& runtime);
 QUANTOPS_API const char* instruction_set();
 }  // namespace cpu
 
@@ -26,6 +29,8 @@ namespace cuda {
 QUANTOPS_API void run(Job& job, Runtime& runtime);
 QUANTOPS_API bool try_run(const Gemm& gemm, Runtime& runtime);
 QUANTOPS_API void run(const BackwardPass& pass, Runtime& runtime);
+QUANTOPS_API void run(const Routing& routing, Runtime& runtime);
+QUANTOPS_API void run(const GroupedGemm& grouped, Runtime& runtime);
 }  // namespace cuda
 
 // While a thread has one, its calls are planned for this GPU and logged here, but not run. That needs no GPU,
@@ -35,6 +40,8 @@ struct Rehearsal {
   QUANTOPS_API void run(Job& job, Runtime& runtime) const;
   QUANTOPS_API bool try_run(const Gemm& gemm, Runtime& runtime) const;
   QUANTOPS_API void run(const BackwardPass& pass, Runtime& runtime) const;
+  QUANTOPS_API void run(const Routing& routing, Runtime& runtime) const;
+  QUANTOPS_API void run(const GroupedGemm& grouped, Runtime& runtime) const;
 
   GpuFacts gpu;
   std::vector<std::string> lines;

@@ -10,5 +10,6 @@ if TYPE_CHECKING:
     Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"] | str
     GatedActivation = Literal["silu", "gelu", "gelu_tanh", "swiglu_oai", "sigmoid"] | str
     OutputActivation = Literal["silu", "sigmoid"] | str
+    Score = Literal["softmax", "sigmoid"] | str
 else:
-    Format = Layout = ScaleRule = Activation = GatedActivation = OutputActivation = str
+    Score = Format = Layout = ScaleRule = Activation = GatedActivation = OutputActivation = str

@@ -12,4 +12,8 @@ bool try_run(const Gemm&, Runtime&) { throw std::runtime_error(why_cuda_fails(0)
 
 void run(const BackwardPass&, Runtime&) { throw std::runtime_error(why_cuda_fails(0)); }
 
+void run(const Routing&, Runtime&) { throw std::runtime_error(why_cuda_fails(0)); }
+
+void run(const GroupedGemm&, Runtime&) { throw std::runtime_error(why_cuda_fails(0)); }
+
 }  // namespace quantops::cuda
