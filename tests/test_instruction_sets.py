@@ -9,6 +9,7 @@ from quantops import _info
 from tests.operators.test_backward import all_calls, backward_of
 from tests.support import data
 from tests.support.asserts import assert_same_results
+from tests.support.calls import GEMMS
 from tests.support.catalog import SAMPLES
 from tests.support.process import run_in_new_process
 
@@ -17,7 +18,7 @@ NARROWER = BUILDS[: BUILDS.index(_info.cpu_instruction_set())]
 
 
 def checked_results():
-    """Without those of `linear`, whose order of sums follows the width of a vector."""
+    """Without those of the GEMMs, whose order of sums follows the width of a vector."""
     # The second width leaves a part of a vector, in a row's second block.
     calls = [
         sample.call("cpu", dtype, 9, width)
@@ -29,7 +30,7 @@ def checked_results():
     backward = [
         backward_of(each)[0]() for dtype in data.FLOAT_DTYPES for each in all_calls("cpu", dtype, (40, 1077))
     ]
-    forward = [result for operator, result in results if operator != "linear"]
+    forward = [result for operator, result in results if operator not in GEMMS]
     return forward + [tuple(gradients.values()) for gradients in backward]
 
 

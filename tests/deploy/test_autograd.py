@@ -28,7 +28,7 @@ def needing_gradients(inputs):
 def gradients(model, device, rows):
     inputs = WITH_GRADIENTS.inputs(device, rows, dtype=torch.float32)
     leaves = WITH_GRADIENTS.leaves(inputs)
-    results = model(inputs)
+    results = [result for result in model(inputs) if result.is_floating_point()]
     upstream = [noise(result.shape, result.dtype, device, seed) for seed, result in enumerate(results)]
     return torch.autograd.grad(results, leaves, upstream)
 

@@ -15,6 +15,7 @@ from .drop_ins import (
     per_token_group_quant,
     per_token_group_quant_8bit,
 )
+from .experts import combine_experts, expert_linear, route_topk
 from .fusions import (
     act_and_mul_quantize,
     act_quantize,
@@ -42,6 +43,7 @@ __all__ = [
     "add_rms_norm",
     "add_rms_norm_quantize",
     "calculate_nvfp4_global_scale",
+    "combine_experts",
     "convert_layout",
     "dequantize",
     "dequantize_groups",
@@ -50,6 +52,7 @@ __all__ = [
     "dynamic_quantize_asymmetric",
     "dynamic_quantize_mxfp4",
     "dynamic_quantize_symmetric",
+    "expert_linear",
     "fp4_dequantize",
     "fp4_quantize",
     "gather_quantize",
@@ -70,5 +73,6 @@ __all__ = [
     "rms_norm",
     "rms_norm_quantize",
     "rope",
+    "route_topk",
     "silu_and_mul",
 ]

@@ -37,7 +37,10 @@ def test_no_gemm_kernel_includes_the_row_wise_family():
     assert [name for name in headers if "rowwise" in name or name.endswith("jobs.h")] == []
 
 
-def test_the_backward_family_compiles_apart():
+@pytest.mark.parametrize(
+    ("family", "its_headers"), [("backward", "backward|derivatives"), ("routing", "routing|scores")]
+)
+def test_the_small_families_compile_apart(family, its_headers):
     ours, others = (
         set().union(
             *(
@@ -46,11 +49,11 @@ def test_the_backward_family_compiles_apart():
                 for source in (ROOT / "csrc/cuda" / folder).rglob("*.cu*")
             )
         )
-        for folders in (["backward"], ["rowwise", "gemm"])
+        for folders in ([family], ["rowwise", "gemm"])
     )
-    assert "quantops/backward.h" in ours
+    assert f"quantops/{family}.h" in ours
     assert [name for name in ours if re.search("rowwise|gemm|jobs", name)] == []
-    assert [name for name in others if re.search("backward|derivatives", name)] == []
+    assert [name for name in others if re.search(its_headers, name)] == []
 
 
 def float16_calls():

@@ -11,7 +11,7 @@ import pytest
 import quantops
 from quantops import _info
 
-BUDGETS = {"row-wise": 1000, "GEMM": 200, "backward": 60}
+BUDGETS = {"row-wise": 1000, "GEMM": 200, "backward": 60, "routing": 12}
 # The bytes of stack that some kernels are allowed. Their threads hold 32 values in 64 registers.
 FULL_ROWS = r"row_kernel<16, 2, "
 KNOWN_SPILLS = {

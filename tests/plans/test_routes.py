@@ -11,7 +11,7 @@ from hypothesis import given, seed, settings
 
 from quantops import _info
 from tests.support import strategies
-from tests.support.calls import OPERATORS, call
+from tests.support.calls import GEMMS, OPERATORS, call
 from tests.support.catalog import E4M3, SAMPLES
 from tests.support.memory import Guarded, place
 from tests.support.plans import kernels_in, outline, plan_of
@@ -232,7 +232,7 @@ def test_every_valid_call_has_a_plan(request, operator):
     def has_a_plan(valid):
         # With no values to read, torch copies a static scale or a bias.
         results = valid.run() if valid.arguments.get("static_scale") is None else valid.run()[:1]
-        if operator == "linear" and valid.args[0].numel() == 0:
+        if operator in (*GEMMS, "combine_experts") and valid.args[0].numel() == 0:
             results = ()
         assert bool(kernels_in(plan_of(valid))) == any(result.numel() for result in results)
 

@@ -89,6 +89,8 @@ def calls_of_each_kernel_shape():
     }
     counts = torch.tensor([3, 16], device="cuda")
     return calls | {
+        "top k": make_call("route_topk", x(16, 128), 8),
+        "sum of experts": make_call("combine_experts", x(16, 8, 2048), x(16, 8)),
         "live chunks": make_call("quantize_groups", x(2, 16, 4096), "fp8", row_counts=counts),
         "live rows": make_call("quantize_groups", x(2, 16, 4096), "fp8", -1, row_counts=counts),
         "chunks, misaligned": make_call("quantize_groups", place(x(16, 4096), "misaligned"), "fp8"),

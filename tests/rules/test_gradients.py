@@ -9,6 +9,7 @@ from torch.nn import functional
 import quantops
 from tests.support import data
 from tests.support.asserts import relative_error
+from tests.support.calls import GEMMS
 from tests.support.calls import call as make_call
 from tests.support.catalog import DIFFERENTIABLE, NORMS, ROTARY, SAMPLES, samples_of
 from tests.support.convert import to_torch
@@ -74,6 +75,21 @@ def rope_formula(name, given):
     return torch.cat([rotated, x[..., 2 * half :]], -1)
 
 
+def router_formula(call, given):
+    logits = given["logits"]
+    scores = logits.softmax(-1) if given["score"] == "softmax" else logits.sigmoid()
+    if given["bias"] is not None:
+        scores = scores + 0 * given["bias"]  # so that it has a gradient, of zero
+    weights = scores.gather(-1, to_torch(call.expected[1], call.device).long())
+    return weights / weights.sum(-1, keepdim=True) if given["renormalize"] else weights
+
+
+def experts_formula(x, indices, weights, bias):
+    nearest = indices.clamp(0, len(weights) - 1)
+    output = (weights[nearest] * (x if x.dim() == 3 else x.unsqueeze(1)).unsqueeze(2)).sum(3)
+    return (output if bias is None else output + bias[nearest]) * (nearest == indices).unsqueeze(2)
+
+
 def formula(call, inputs):
     """The operator in plain torch, on `inputs` in place of the call's own."""
     given = call.arguments | inputs
@@ -83,12 +99,18 @@ def formula(call, inputs):
         return norm_formula("layer" in call.operator, **{k: v for k, v in given.items() if v is not None})
     if call.operator in ROTARY:
         return rope_formula("q", given), rope_formula("k", given)
-    if call.operator == "linear":
+    if call.operator == "route_topk":
+        return (router_formula(call, given),)
+    if call.operator == "combine_experts":
+        return ((x * given["weights"].unsqueeze(2)).sum(1),)
+    if call.operator in GEMMS:
         stored = [given[name] for name in ("q", "scale", "format")]
         group_size = given["group_size"] or (16 if stored[2] == "nvfp4" else 128)
         others = {name: given[name] for name in ("tile_rows", "global_scale", "zero_point")}
-        weight = quantops.Quantized(*stored, group_size, **others)
-        return (functional.linear(x, weight.dequantize(torch.float32).to(x.dtype), given["bias"]),)
+        weight = quantops.Quantized(*stored, group_size, **others).dequantize(torch.float32).to(x.dtype)
+        if call.operator == "expert_linear":
+            return (experts_formula(x, given["expert_indices"], weight, given["bias"]),)
+        return (functional.linear(x, weight, given["bias"]),)
     if "size" in given:
         matrix = x.new_ones(1, 1)
         while len(matrix) < given["size"]:
@@ -110,6 +132,7 @@ def leaves(call, dtype=None, only=None):
 
 
 def gradients(results, inputs, **options):
+    results = [result for result in results if result.is_floating_point()]
     weights = (
         data.noise(r.shape, torch.bfloat16, r.device, 7 + i).to(r.dtype) for i, r in enumerate(results)
     )
@@ -259,7 +282,8 @@ def test_vectorized_jacobian_is_the_looped_one(device, sample):
     inputs = call.float_inputs
 
     def run(*tensors):
-        return call.replace(**dict(zip(inputs, tensors, strict=True))).run()
+        results = call.replace(**dict(zip(inputs, tensors, strict=True))).run()
+        return tuple(result for result in results if result.is_floating_point())
 
     vectorized, looped = (
         torch.autograd.functional.jacobian(run, tuple(inputs.values()), vectorize=each)

@@ -11,6 +11,7 @@ import torch
 from tests.oracle.layouts import COLUMN_LAYOUTS
 from tests.support import data
 from tests.support.asserts import assert_same_bytes, assert_same_results
+from tests.support.calls import GEMMS
 from tests.support.calls import call as make_call
 from tests.support.catalog import ELEMENTWISE, NORMS, SAMPLES, samples_of
 from tests.support.convert import as_bits
@@ -28,7 +29,7 @@ def test_each_input_in_each_placement(device, sample):
         for name, tensor in call.inputs.items():
             for placement in PLACEMENTS[1:]:
                 moved = call.replace(**{name: place(tensor, placement)})
-                if sample.operator == "linear":  # the order of its sums follows the kernel that it takes
+                if sample.operator in GEMMS:  # the order of its sums follows the kernel that it takes
                     moved.check()
                 else:
                     assert_same_results(moved.run(), expected, f"{moved} with {name} {placement}")
@@ -44,7 +45,7 @@ def test_each_buffer_in_each_placement(device, sample):
                 buffers = call.buffers()
                 buffers[position] = call.buffers(placement)[position]
                 results = call.check_out(buffers)
-                if sample.operator != "linear":
+                if sample.operator not in GEMMS:
                     assert_same_results(results, expected, f"{call} into {placement}")
 
 

@@ -8,7 +8,7 @@ from tests.oracle import Bounded
 from tests.oracle.groups import FORMATS
 from tests.support import data
 from tests.support.asserts import assert_same_bytes, assert_same_results
-from tests.support.calls import check
+from tests.support.calls import GEMMS, check
 from tests.support.catalog import SAMPLES
 from tests.support.convert import as_bits, to_numpy
 
@@ -44,7 +44,7 @@ def test_a_row_does_not_depend_on_its_batch(device, sample):
     results = batch.check()
     if not isinstance(batch.expected[0], Bounded):
         return  # exact results equal the oracle's, which works row by row
-    if sample.operator == "linear":
+    if sample.operator in GEMMS:
         return  # only its bound is promised
     dims, dim = sample.row_dims(), results[0].dim() - 2
     for row in (0, 1025, 4096):
@@ -79,7 +79,7 @@ def test_a_value_that_is_not_finite_spoils_exactly_its_group(device, format, val
 @pytest.mark.parametrize("sample", SAMPLES, ids=str)
 def test_one_thread_gives_the_bytes_of_many(sample):
     # With more tokens, the order of a product's sums is torch's.
-    shape = (8, 8192) if sample.operator == "linear" else (300, 1024)
+    shape = (8, 8192) if sample.operator in GEMMS else (300, 1024)
     call, threads = sample.call("cpu", torch.float32, *shape), torch.get_num_threads()
     try:
         torch.set_num_threads(1)

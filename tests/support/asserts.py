@@ -69,4 +69,5 @@ def assert_same_results(actual, expected, name="results"):
 
 
 def relative_error(actual, true):
-    return ((actual.double() - true.double()).norm() / true.double().norm()).item()
+    error = (actual.double() - true.double()).norm()
+    return 0.0 if error == 0 else (error / true.double().norm()).item()

@@ -40,6 +40,9 @@ RESULTS = {
     "hadamard_transform": _OUTPUT,
     "convert_layout": _OUTPUT,
     "linear": _OUTPUT,
+    "route_topk": ("weights", "indices"),
+    "expert_linear": _OUTPUT,
+    "combine_experts": _OUTPUT,
     "quantize_tiles": _QUANTIZED,
     "dequantize_tiles": _OUTPUT,
     "act": _OUTPUT,
@@ -58,6 +61,7 @@ RESULTS = {
     "qk_norm_rope": ("q_out", "k_out"),
 }
 OPERATORS = tuple(RESULTS)
+GEMMS = ("linear", "expert_linear")
 # These take their buffers as ordinary arguments, return nothing and have no `.out` overload.
 MUTATING = frozenset({"per_token_group_quant_8bit"})
 
@@ -136,8 +140,8 @@ class Call:
 
     @property
     def float_inputs(self):
-        """Without the weights of `linear`, which get no gradient."""
-        weights = ("q", "scale", "global_scale") if self.operator == "linear" else ()
+        """Without the weights of a GEMM, which get no gradient."""
+        weights = ("q", "scale", "global_scale") if self.operator in GEMMS else ()
         return {k: v for k, v in self.inputs.items() if v.is_floating_point() and k not in weights}
 
     @property
@@ -201,6 +205,8 @@ class Call:
             arguments["produced"] = to_numpy(produced)
         elif self.operator == "qk_norm_rope":
             arguments["produced"] = [to_numpy(norm.run()[0]) for norm in self.head_norms()]
+        elif self.operator == "route_topk":
+            arguments["produced"] = to_numpy(self.run()[1])
         return as_tuple(getattr(oracle, self.operator)(**arguments))
 
     def result_strides(self, name, shape):

@@ -19,7 +19,8 @@ GATED = ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "act_and_mul")
 ELEMENTWISE = ("relu2", "act", "residual_gate_add", "diffusion_residual_gate_add")
 NORMS = ("rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm")
 ROTARY = ("rope", "qk_norm_rope")
-DIFFERENTIABLE = (*GATED, *ELEMENTWISE, *NORMS, *ROTARY, "hadamard_transform", "linear")
+EXPERTS = ("route_topk", "expert_linear", "combine_experts")
+DIFFERENTIABLE = (*GATED, *ELEMENTWISE, *NORMS, *ROTARY, *EXPERTS, "hadamard_transform", "linear")
 
 
 def scale_buffer(shape, dtype, device, layout="row"):
@@ -163,6 +164,27 @@ class Inputs:
     def linear_int4(self, group_size):
         q, scale, zero_point = self.stored_int4(self.noise(22, self.width), group_size)
         return self.x(), q, scale, "int4", group_size, zero_point
+
+    def choices(self, dtype=torch.int32):
+        """Three for each row, among four experts and indices that name none."""
+        return self.integers(np.resize(np.roll([3, 0, 4, 2, -1, 0, 0], self.seed), (self.rows, 3)), dtype)
+
+    def experts(self, format, tile_rows=1, bias=None):
+        """The arguments of `expert_linear` from `q` on."""
+        weights = self.noise(4, 22, self.width)
+        if format == "int4":
+            q, scale, zero_point = self.stored_int4(weights, 32)
+            return q, scale, format, 32, zero_point
+        global_scale = self.global_scale(4, 1, 1) if format == "nvfp4" else None
+        quantizer = call("quantize_groups", weights, format, global_scale=global_scale)
+        stored = oracle_results(
+            quantizer if tile_rows == 1 else call("quantize_tiles", weights, tile_rows), self.device
+        )
+        return *stored, format, None, global_scale, bias, tile_rows
+
+    def logits(self):
+        """Of enough experts to choose from, even at a width of 0."""
+        return self.noise(self.rows, self.width or 4)
 
     def quantized_fp4(self, *format):
         quantizer = call("fp4_quantize", self.x(), *format)
@@ -359,6 +381,23 @@ SAMPLES = (
         nvfp4=lambda m: m.linear("nvfp4", bias=m.noise(22)),
         tiles=lambda m: m.linear("fp8", 8),
         int4=lambda m: m.linear_int4(32),
+    ),
+    *_samples(
+        "route_topk",
+        softmax=lambda m: (m.logits(), 3),
+        unnormalized=lambda m: (m.logits(), 2, "softmax", False),
+        sigmoid=lambda m: (m.logits(), 4, "sigmoid", True, m.noise(m.width or 4, dtype=_F32)),
+    ),
+    *_samples(
+        "expert_linear",
+        nvfp4=lambda m: (m.x(), m.choices(), *m.experts("nvfp4", bias=m.noise(4, 22))),
+        tiles=lambda m: (m.noise(m.rows, 3, m.width), m.choices(torch.int64), *m.experts("fp8", 8)),
+        int4=lambda m: (m.x(), m.choices(), *m.experts("int4")),
+    ),
+    *_samples(
+        "combine_experts",
+        float32_weights=lambda m: (m.noise(m.rows, 3, m.width), m.noise(m.rows, 3, dtype=_F32)),
+        plain=lambda m: (m.noise(m.rows, 2, m.width), m.noise(m.rows, 2)),
     ),
     *_samples("hadamard_transform", plain=lambda m: (m.blocks(), 32)),
     *_samples(

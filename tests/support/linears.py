@@ -1,7 +1,8 @@
-"""Calls of `linear` on each way to store weights."""
+"""Calls of `linear` and `expert_linear` on each way to store weights."""
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -28,6 +29,7 @@ STORED = {
     "int4 with float32 scales": {"format": "int4", "scale_dtype": torch.float32, "has_zero_points": True},
     "int4 with the other 16-bit scales": {"format": "int4", "group_size": 64, "scale_dtype": "other"},
 }
+ROUTINGS = ("even", "skewed", "few experts", "one expert", "repeated", "out of range", "no expert")
 each_format = pytest.mark.parametrize("stored", STORED)
 
 
@@ -43,15 +45,15 @@ def quantized(values, dtype, has_zero_points=False, scale_dtype=None, **options)
     return replace(weight, zero_point=data.random_bytes(weight.scale.shape, torch.uint8, values.device))
 
 
-def gemm(stored, tokens, rows, cols, dtype, device, bias=None):
-    noise = data.noise((rows, cols), torch.bfloat16, device, 1)
+def _call_on_weights(operator, inputs, stored, shape, bias):
+    dtype, device = inputs[0].dtype, inputs[0].device
+    noise = data.noise(shape, torch.bfloat16, device, 1)
     # Away from zero, since the bound is for weights that are normal in float16.
     weight = quantized((noise + noise.sign() / 8) / 32, dtype, **STORED[stored])
-    biases = None if bias is None else data.noise((rows,), bias, device, 2)
-    x = data.noise((tokens, cols), dtype, device)
+    biases = None if bias is None else data.noise(shape[:-1], bias, device, 2)
     return call(
-        "linear",
-        x,
+        operator,
+        *inputs,
         weight.q,
         weight.scale,
         weight.format,
@@ -61,6 +63,48 @@ def gemm(stored, tokens, rows, cols, dtype, device, bias=None):
         weight.tile_rows,
         zero_point=weight.zero_point,
     )
+
+
+def gemm(stored, tokens, rows, cols, dtype, device, bias=None):
+    return _call_on_weights("linear", [data.noise((tokens, cols), dtype, device)], stored, (rows, cols), bias)
+
+
+def routed(routing, tokens, k, experts, dtype, device):
+    """Expert indices of `[tokens, k]`, in one of the `ROUTINGS`."""
+    rng, limits = np.random.default_rng(tokens + k), torch.iinfo(dtype)
+    even = rng.integers(experts, size=(tokens, k))
+    # In int64, the low half of the last names an expert.
+    bad = rng.choice([-1, experts, limits.max, limits.min], even.shape)
+    indices = {
+        "even": even,
+        "skewed": (experts * rng.random(even.shape) ** 4).astype(np.int64),
+        "few experts": even % 3 * (experts - 1) // 2,
+        "one expert": np.full_like(even, experts - 1),
+        "repeated": even[:, :1].repeat(k, 1),
+        "out of range": np.where(np.arange(even.size).reshape(even.shape) % 3 == 1, bad, even),
+        "no expert": bad,
+    }
+    return data.tensor(indices[routing], dtype, device)
+
+
+def grouped_gemm(
+    stored,
+    tokens,
+    k,
+    experts,
+    rows,
+    cols,
+    dtype,
+    device,
+    bias=None,
+    routing="even",
+    shares_x=True,
+    index_dtype=torch.int32,
+):
+    """A call of `expert_linear`. Unless it `shares_x`, each of a token's choices has a row of its own."""
+    x = data.noise((tokens, cols) if shares_x else (tokens, k, cols), dtype, device)
+    indices = routed(routing, tokens, k, experts, index_dtype, device)
+    return _call_on_weights("expert_linear", [x, indices], stored, (experts, rows, cols), bias)
 
 
 def check_bound(linear):

@@ -263,32 +263,47 @@ class _Draws:
         )
         return q, scale, format, source, self.pick(*sorted(targets)), group_size
 
-    def linear(self):
+    def weights(self, width, *experts):
+        """The arguments of a GEMM from `q` on."""
         format = self.pick(*ALL_FORMATS)
-        shape = self.shape(multiple=self.pick(2, 32))
-        weight = self.values((min(self.pick(1, 3, 17, 40, 0), _MOST_ELEMENTS // (shape[-1] + 1)), shape[-1]))
+        leading = (*experts, min(self.pick(1, 3, 17, 40, 0), _MOST_ELEMENTS // (width + 1)))
+        weight = self.values((*leading, width))
         size = self.draw(_GROUP_SIZES | st.none()) if format in formats.ANY_GROUP_FORMATS else None
         if format == "int4":
             size, weight = (
                 self.draw(_EVEN_GROUP_SIZES),
                 self.values(weight.shape, self.pick(*data.FLOAT_DTYPES)),
             )
-        global_scale = self.perhaps(self.global_scale, weight.shape[:1]) if format == "nvfp4" else None
+        global_scale = self.perhaps(self.global_scale, leading) if format == "nvfp4" else None
+        if experts and global_scale is not None and global_scale.shape == (math.prod(leading),):
+            global_scale = global_scale.view(*leading, 1)
         tile_rows = self.pick(1, 2, 128) if format == "fp8" else 1
         quantizer = call("quantize_groups", weight, format, size, global_scale=global_scale)
         if tile_rows > 1:
             quantizer = call("quantize_tiles", weight, tile_rows, size or 128)
-        stored, bias = oracle_results(quantizer, self.device), self.perhaps(self.operand, weight.shape[:1])
-        return (
-            self.values(shape),
-            *stored,
-            format,
-            size,
-            global_scale,
-            bias,
-            tile_rows,
-            self.zero_point(format, stored[1]),
-        )
+        stored, bias = oracle_results(quantizer, self.device), self.perhaps(self.operand, leading)
+        return *stored, format, size, global_scale, bias, tile_rows, self.zero_point(format, stored[1])
+
+    def linear(self):
+        shape = self.shape(multiple=self.pick(2, 32))
+        return self.values(shape), *self.weights(shape[-1])
+
+    def route_topk(self):
+        *leading, width = self.shape()
+        experts = max(width, 1)
+        k, score = min(self.pick(1, 2, 8, 40), experts), self.pick("softmax", "sigmoid")
+        bias = self.perhaps(self.values, (experts,), self.pick(*data.FLOAT_DTYPES))
+        return self.values((*leading, experts)), k, score, self.pick(True, False), bias
+
+    def expert_linear(self):
+        shape, experts = self.shape(2, 3, multiple=self.pick(2, 64)), self.pick(1, 2, 5)
+        slots = shape[:2] if len(shape) == 3 else (shape[0], self.pick(1, 2, 8, 0))
+        indices = self.integers(slots, [*range(-1, experts + 1), 2**31 - 1])
+        return self.values(shape), indices, *self.weights(shape[-1], experts)
+
+    def combine_experts(self):
+        shape = self.shape(3, 3)
+        return self.values(shape), self.operand(shape[:2])
 
     def hadamard_transform(self):
         size = self.pick(*formats.HADAMARD_SIZES)

@@ -14,9 +14,7 @@ constexpr PerLane kHeld[] = {PerLane::k4, PerLane::k8, PerLane::k16, PerLane::k3
 int most_experts(PerLane per_lane) { return static_cast<int>(per_lane) * kWarpSize; }
 
 bool is_aligned(const Rows& rows) {
-  int64_t bits = reinterpret_cast<int64_t>(rows.data) | rows.stride;
-  for (const Batches& each : rows.batches) bits |= each.gap;
-  return bits % kChunkBytes == 0;
+  return rows.is_dense() && (reinterpret_cast<int64_t>(rows.data) | rows.stride) % kChunkBytes == 0;
 }
 
 LaunchShape shape_for(int64_t threads) {
@@ -42,7 +40,7 @@ TopKPlan make_plan(const TopK& top) {
 
 CombinationPlan make_plan(const Combination& sum) {
   const int64_t bytes = sum.cols * bytes_of(sum.dtype), chunks = ceil_div(bytes, kChunkBytes);
-  return {bytes % kChunkBytes == 0 && sum.x.is_dense() && is_aligned(sum.x) && is_aligned(sum.output), chunks,
+  return {bytes % kChunkBytes == 0 && is_aligned(sum.x) && is_aligned(sum.output), chunks,
           shape_for(sum.tokens * chunks)};
 }
 

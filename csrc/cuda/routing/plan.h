@@ -21,7 +21,7 @@ struct TopKPlan {
 };
 
 struct CombinationPlan {
-  bool is_aligned;  // every chunk is whole and aligned, and the rows of x have one stride
+  bool is_aligned;  // every chunk is whole and aligned, and all rows have one stride
   int64_t chunks_per_token;
   LaunchShape shape;
 };

@@ -53,20 +53,20 @@ struct FloatRow {
     return load_row_value<FloatTypes>(dtype, data + int64_t{col} * bytes_of(dtype));
   }
 
-  // This lane's values. Those past the end repeat the last, so that no load waits for a branch.
+  // This lane's codes. Those past the end repeat the last, so that no load waits for a branch.
   template <int Count>
-  __device__ __forceinline__ Floats<Count> share(uint32_t cols) const {
-    Floats<Count> values;
+  __device__ __forceinline__ Words<Count> fetch(uint32_t cols) const {
+    Words<Count> codes;
     const auto col = [&](int i) { return min(lane() + i * kWarpSize, cols - 1); };
-    if (dtype == DType::kF32) {
-      unrolled<Count>([&](int i) { values.at[i] = global_at<float>(data + 4 * col(i)); });
-    } else {
-      unrolled<Count>([&](int i) {
-        const uint32_t code = global_at<uint16_t>(data + 2 * col(i));
-        values.at[i] = dtype == DType::kBF16 ? BF16::decode(code) : decode_one<F16>(code);
-      });
-    }
-    return values;
+    if (dtype == DType::kF32)
+      unrolled<Count>([&](int i) { codes.at[i] = global_at<uint32_t>(data + 4 * col(i)); });
+    else
+      unrolled<Count>([&](int i) { codes.at[i] = global_at<uint16_t>(data + 2 * col(i)); });
+    return codes;
+  }
+
+  __device__ __forceinline__ float decode(uint32_t code) const {
+    return dtype == DType::kF16 ? decode_one<F16>(code) : from_bits(code << (dtype == DType::kBF16 ? 16 : 0));
   }
 };
 
@@ -76,8 +76,10 @@ class Ranking {
  public:
   __device__ __forceinline__ Ranking(const TopK& top, FloatRow logits, FloatRow bias) : scorer{top.score} {
     const auto exists = [&](int i) { return lane() + i * kWarpSize < static_cast<uint32_t>(top.experts); };
-    Floats<Count> values = logits.share<Count>(top.experts), biases = {};
-    if (bias.data != nullptr) biases = bias.share<Count>(top.experts);
+    const Words<Count> codes = logits.fetch<Count>(top.experts);
+    const Words<Count> biases = bias.data != nullptr ? bias.fetch<Count>(top.experts) : Words<Count>{};
+    Floats<Count> values;
+    unrolled<Count>([&](int i) { values.at[i] = logits.decode(codes.at[i]); });
     if (top.score == Score::kSoftmax) {
       float largest = -kInfinity, total = 0;
       unrolled<Count>([&](int i) { largest = fmaxf(largest, values.at[i]); });
@@ -89,7 +91,7 @@ class Ranking {
       scorer.total = warp_sum(total);
     }
     if (bias.data != nullptr)
-      unrolled<Count>([&](int i) { values.at[i] = scorer(values.at[i]) + biases.at[i]; });
+      unrolled<Count>([&](int i) { values.at[i] = scorer(values.at[i]) + bias.decode(biases.at[i]); });
     unrolled<Count>([&](int i) { keys_[i] = exists(i) ? sort_key(values.at[i]) : kNoKey; });
   }
 
@@ -142,7 +144,8 @@ class Ranking<0> {
 };
 
 template <int Count>
-__global__ void __launch_bounds__(kThreads) top_k_kernel(NextKernel next, TopK top) {
+__global__ void __launch_bounds__(kThreads, blocks_with_registers(kThreads, Count > 16 ? 128 : 64))
+    top_k_kernel(NextKernel next, TopK top) {
   const int64_t token = int64_t{blockIdx.x} * (kThreads / kWarpSize) + threadIdx.x / kWarpSize;
   const FloatRow logits = {top.dtype, top.logits.at(token)};
   char *weights = top.weights.at(token), *indices = top.indices.at(token);
