@@ -26,7 +26,7 @@ SlotTiles sort_into_tiles(const Tensor& expert_indices, int64_t experts) {
   const int64_t slots = expert_indices.numel(), size = quantops::ceil_div(slots, experts);
   const auto range = [&](int64_t end) { return at::arange(end, expert_indices.options().dtype(at::kLong)); };
   // Indices that name no expert sort to the two ends, outside every expert's span.
-  const auto [sorted, order] = expert_indices.flatten().to(at::kLong).sort(/*stable=*/true, 0);
+  const auto [sorted, order] = expert_indices.flatten().to(at::kLong).sort(/*stable=*/std::optional(true), 0);
   const Tensor edges = at::searchsorted(sorted, range(experts + 1));
   const Tensor starts = edges.slice(0, 0, experts), ends = edges.slice(0, 1);
   const Tensor counts = (ends - starts + (size - 1)).floor_divide(size), tile_ends = counts.cumsum(0);
