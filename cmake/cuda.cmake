@@ -65,7 +65,8 @@ target_sources(quantops_cuda PRIVATE csrc/cuda/rowwise/launch/run.cpp)
 target_compile_definitions(quantops_cuda PRIVATE QUANTOPS_CATALOG_PARTS=${catalog_parts})
 
 # The GEMM family.
-target_sources(quantops_cuda PRIVATE csrc/cuda/gemm/run.cpp csrc/cuda/gemm/sm80/launch.cu)
+target_sources(quantops_cuda PRIVATE csrc/cuda/gemm/run.cpp csrc/cuda/gemm/sm80/launch.cu
+               csrc/cuda/gemm/sm80/launch_grouped.cu csrc/cuda/gemm/grouped/run.cu)
 if(has_sm_90a)
   add_library(quantops_sm_90a OBJECT csrc/cuda/gemm/sm90/launch.cu)
   set(wgmma_parts 4)

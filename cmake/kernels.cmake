@@ -9,7 +9,8 @@ endif()
 
 # The CUDA planners are plain C++, so a build without nvcc can still show and test their plans.
 file(GLOB host_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp csrc/jobs/*.cpp csrc/cuda/rehearsal.cpp
-     csrc/cuda/rowwise/plan/*.cpp csrc/cuda/*/plan.cpp csrc/cuda/gemm/*/plan.cpp csrc/cuda/gemm/describe.cpp)
+     csrc/cuda/rowwise/plan/*.cpp csrc/cuda/*/plan.cpp csrc/cuda/gemm/*/plan.cpp csrc/cuda/gemm/describe.cpp
+     csrc/cuda/gemm/grouped/rehearsal.cpp)
 add_library(quantops_host OBJECT ${host_sources} csrc/info/info.cpp csrc/info/gpu_limits.cpp)
 
 include(cmake/cuda.cmake)

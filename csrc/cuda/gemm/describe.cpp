@@ -1,23 +1,14 @@
 // GEMM plans as text, for QUANTOPS_LOG and for rehearsals.
-#include "cuda/gemm/plan.h"
+#include "cuda/gemm/grouped/plan.h"
 
 namespace quantops::cuda::gemm {
 namespace {
 
 using std::to_string;
 
-std::string name_of(const char* instruction, const auto& kernel, const char* kind, int m, int n) {
+std::string name_with_tile(const char* instruction, const auto& kernel, const char* kind, int m, int n) {
   return std::string("GEMM by ") + instruction + ", " + quantops::name_of(kernel.dtype) + ": " +
          spec_of(kernel.format).name + " weights, " + kind + " M" + to_string(m) + " N" + to_string(n);
-}
-
-std::string name_of(const sm80::Kernel& kernel) {
-  const sm80::WarpTile tile = sm80::shape_of(kernel.tile);
-  return name_of("mma.sync", kernel, "warp tile", tile.m, tile.n);
-}
-
-std::string name_of(const sm90::Kernel& kernel) {
-  return name_of("wgmma", kernel, "tile", kernel.tile_m, sm90::kTileN);
 }
 
 std::string name_of_reduction(DType dtype) {
@@ -25,6 +16,15 @@ std::string name_of_reduction(DType dtype) {
 }
 
 }  // namespace
+
+std::string name_of(const sm80::Kernel& kernel) {
+  const sm80::WarpTile tile = sm80::shape_of(kernel.tile);
+  return name_with_tile("mma.sync", kernel, "warp tile", tile.m, tile.n);
+}
+
+std::string name_of(const sm90::Kernel& kernel) {
+  return name_with_tile("wgmma", kernel, "tile", kernel.tile_m, sm90::kTileN);
+}
 
 std::vector<std::string> describe(const Gemm& gemm, const Plan& plan) {
   const std::string sizes = "; " + to_string(gemm.m) + " x " + to_string(gemm.n) + " x " + to_string(gemm.k);
@@ -41,7 +41,7 @@ std::vector<std::string> describe(const Gemm& gemm, const Plan& plan) {
 }
 
 std::vector<std::string> kernel_names() {
-  std::vector<std::string> names;
+  std::vector<std::string> names = grouped::kernel_names();
   for (const DType dtype : kInputTypes) {
     for (const FormatSpec& format : kWeightFormats) {
       for (const sm80::WarpTile& tile : sm80::kWarpTiles) {

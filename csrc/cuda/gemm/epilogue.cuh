@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/primitives/chunk.cuh"
-#include "quantops/gemm.h"
+#include "quantops/grouped_gemm.h"
 
 namespace quantops::cuda::gemm {
 
@@ -15,15 +15,21 @@ class Epilogue {
   };
 
   // A dequantizer's values are the weights times `weight_factor`, a power of two, and times the global scale.
-  Epilogue(const Gemm& gemm, float weight_factor)
-      : given_(gemm.epilogue), global_scale_(gemm.weights.global_scale), unscale_(1 / weight_factor) {}
+  Epilogue(const Gemm& gemm, float weight_factor, const GroupedGemm::Strides& strides = {})
+      : given_(gemm.epilogue),
+        global_scale_(gemm.weights.global_scale),
+        unscale_(1 / weight_factor),
+        global_scale_stride_(strides.global_scale),
+        bias_stride_(strides.bias) {}
 
-  __device__ __forceinline__ Column load(uint32_t n) const {
-    Column column = {global_scale_.at(n)};
+  __device__ __forceinline__ Column load(uint32_t n, uint32_t expert) const {
+    GlobalScale global_scale = global_scale_;
+    if (global_scale.is_present()) global_scale.rows.data += expert * global_scale_stride_;
+    Column column = {global_scale.at(n)};
     const Broadcast& bias = given_.bias;
     if (bias.is_present())
-      column.bias = load_row_value<List<T, F32>>(bias.dtype,
-                                                 bias.rows.data + size_t{n} * (bias.dtype == T::kId ? 2 : 4));
+      column.bias = load_row_value<List<T, F32>>(
+          bias.dtype, bias.rows.data + expert * bias_stride_ + size_t{n} * (bias.dtype == T::kId ? 2 : 4));
     return column;
   }
 
@@ -47,6 +53,7 @@ class Epilogue {
   Gemm::Epilogue given_;
   GlobalScale global_scale_;
   float unscale_;
+  int64_t global_scale_stride_, bias_stride_;
 };
 
 }  // namespace quantops::cuda::gemm

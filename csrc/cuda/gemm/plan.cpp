@@ -1,14 +1,10 @@
 #include "cuda/gemm/plan.h"
 
-#include <algorithm>
-
 #include "quantops/info.h"
 
 namespace quantops::cuda::gemm {
 namespace {
 
-// Kernels index in 32 bits.
-constexpr int64_t kLargestSize = 1 << 30;
 // Beyond this, decoding the weights and calling cuBLAS is faster.
 constexpr int64_t kLargestWgmmaM = 4096;
 
@@ -19,9 +15,7 @@ int64_t largest_mma_m(Format format) { return format == Format::kInt4 ? 8 : 16; 
 
 std::optional<Plan> make_plan(const Gemm& gemm, GpuFacts gpu, bool runs_sm90a) {
   const std::optional<Format> format = weight_format_of(gemm);
-  if (!format || std::ranges::count(kInputTypes, gemm.dtype) == 0 ||
-      std::max({gemm.m, gemm.n, gemm.k}) > kLargestSize)
-    return std::nullopt;
+  if (!format) return std::nullopt;
   std::optional<sm80::Plan> by_mma = sm80::make_plan(gemm, *format, gpu);
   if (runs_sm90a && gemm.m <= kLargestWgmmaM && (gemm.m > largest_mma_m(*format) || !by_mma)) {
     if (std::optional<sm90::Plan> by_wgmma = sm90::make_plan(gemm, *format, gpu)) {

@@ -18,5 +18,7 @@ std::optional<Plan> make_plan(const Gemm& gemm, GpuFacts gpu, bool runs_sm90a);
 // A line for each launch, and one for the scratch.
 std::vector<std::string> describe(const Gemm& gemm, const Plan& plan);
 std::vector<std::string> kernel_names();
+std::string name_of(const sm80::Kernel& kernel);
+std::string name_of(const sm90::Kernel& kernel);
 
 }  // namespace quantops::cuda::gemm

@@ -1,10 +1,11 @@
 // The formats that the GEMM kernels dequantize.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "quantops/floats.h"
-#include "quantops/gemm.h"
+#include "quantops/grouped_gemm.h"
 
 namespace quantops::cuda::gemm {
 
@@ -16,6 +17,9 @@ inline constexpr DType kInputTypes[] = {DType::kBF16, DType::kF16};
 
 // The format whose dequantizer reads these weights, if there is one. That of FP8 also reads MXFP8.
 inline std::optional<Format> weight_format_of(const Gemm& gemm) {
+  constexpr int64_t kLargestSize = 1 << 30;  // kernels index in 32 bits
+  if (std::ranges::count(kInputTypes, gemm.dtype) == 0 || std::max({gemm.m, gemm.n, gemm.k}) > kLargestSize)
+    return std::nullopt;
   const QuantizedRows& weights = gemm.weights;
   const int64_t group_size = weights.tiling.group_size(gemm.k);
   for (const FormatSpec& format : kWeightFormats) {

@@ -61,6 +61,15 @@ class Dequantizer {
     return plain;
   }
 
+  __device__ __forceinline__ Dequantizer of_expert(uint32_t expert,
+                                                   const GroupedGemm::Strides& strides) const {
+    Dequantizer moved = *this;
+    moved.codes_.data += expert * strides.codes;
+    moved.scales_ += expert * strides.scales;
+    if (has_zero_points()) moved.zero_points_ += expert * strides.zero_points;
+    return moved;
+  }
+
   __device__ __forceinline__ const char* codes_of(uint32_t row) const { return codes_.at<Element>(row, 0); }
 
   __device__ __forceinline__ const char* scales_of(uint32_t row) const {

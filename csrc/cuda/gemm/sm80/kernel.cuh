@@ -7,6 +7,7 @@ namespace quantops::cuda::gemm::sm80 {
 
 // The rows of an M tile, in x and in the output.
 struct AdjacentRows {
+  static constexpr uint32_t expert = 0;
   DenseRows x;
   uint32_t first, count;
 

@@ -74,7 +74,7 @@ __device__ __forceinline__ void multiply_tile(char* shared, const Schedule& sche
   wait();
   unrolled<kStages - 1>([&](int i) { load_stage(vector + i * iteration_vectors, i * schedule.stage_bytes); });
   const uint32_t n = first_n + threadIdx.x % kTile.n;
-  const auto column = n < schedule.n ? epilogue.load(n) : typename Epilogue<T>::Column{};
+  const auto column = n < schedule.n ? epilogue.load(n, rows.expert) : typename Epilogue<T>::Column{};
 
   // The mainloop.
   float accumulators[kMFragments][kNFragments][4] = {};

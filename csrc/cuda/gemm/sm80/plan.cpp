@@ -47,43 +47,84 @@ int with_even_waves(int64_t warp_tiles, int most, GpuFacts gpu) {
   return static_cast<int>(ceil_div(per_sm, waves));
 }
 
-}  // namespace
+bool can_read(const Gemm& gemm, GpuFacts gpu) {
+  return gpu.code_path >= kOldestCodePath && has_codes_in_vectors(gemm) && has_scales_in_words(gemm);
+}
 
-std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu) {
-  if (gpu.code_path < kOldestCodePath || gemm.m > kLargestM || !has_codes_in_vectors(gemm) ||
-      !has_scales_in_words(gemm))
-    return std::nullopt;
-  const TileRule& rule = rule_for(gemm, format, gpu);
-  const WarpTile tile = shape_of(rule.tile);
+int64_t k_tiles_of(const Gemm& gemm) {
+  return ceil_div(gemm.k * bits_of(gemm.weights.element) / 8, kKTileCodeBytes);
+}
+
+struct Cta {
+  Tile tile;
+  int tile_m;  // the rows of x that a stage has room for
+  int warps_k, warps_n;
+  int other_shared_bytes = 0;
+};
+
+// Shrinks the CTA until it fits.
+std::optional<Plan> plan_with(const Gemm& gemm, Format format, Cta cta, int64_t m_tiles, GpuFacts gpu) {
+  const WarpTile tile = shape_of(cta.tile);
   const int bits = bits_of(gemm.weights.element);
-
+  int warps_k = static_cast<int>(at_most<int64_t>(cta.warps_k, k_tiles_of(gemm))), warps_n = cta.warps_n;
   Schedule schedule = {};
-  schedule.m = static_cast<uint32_t>(gemm.m);
-  schedule.n = static_cast<uint32_t>(gemm.n);
-  schedule.k_vectors = static_cast<uint32_t>(gemm.k * bits / 128);
-  schedule.tile_m = rule.tile == Tile::kM8N16 ? schedule.m : tile.m;
-  schedule.m_tiles = static_cast<uint32_t>(ceil_div(gemm.m, tile.m));
-  schedule.by_m_tiles = Divider32(schedule.m_tiles);
-
-  const int64_t k_tiles = ceil_div(schedule.k_vectors, kKTileVectors);
-  int warps_k = static_cast<int>(at_most<int64_t>(rule.warps_k, k_tiles)), warps_n = rule.warps_n;
-  // With a single warp along K, the CTAs of one M tile make a wave.
-  const int64_t m_tiles_in_a_wave = rule.warps_k > 1 ? schedule.m_tiles : 1;
-  if (rule.evens_waves) warps_n = with_even_waves(ceil_div(gemm.n, tile.n) * m_tiles_in_a_wave, warps_n, gpu);
   int shared_bytes = 0;
   for (;; (warps_k > 1 ? warps_k : warps_n) /= 2) {
     schedule.stage_bytes = warps_k * (warps_n * tile.n * (kKTileCodeBytes + side_bytes_of(format)) +
-                                      schedule.tile_m * kKTileCodeBytes * 16 / bits);
+                                      cta.tile_m * kKTileCodeBytes * 16 / bits);
     const int accumulator_bytes = warps_k * warps_n * tile.m * (tile.n + kAccumulatorPadding) * 4;
-    shared_bytes = at_least<int>(kStages * schedule.stage_bytes, accumulator_bytes);
+    shared_bytes = cta.other_shared_bytes + at_least<int>(kStages * schedule.stage_bytes, accumulator_bytes);
     if (shared_bytes <= gpu.shared_bytes) break;
     if (warps_k * warps_n == 1) return std::nullopt;
   }
-  schedule.iterations = static_cast<uint32_t>(ceil_div(k_tiles, warps_k));
+  schedule.m = static_cast<uint32_t>(gemm.m);
+  schedule.n = static_cast<uint32_t>(gemm.n);
+  schedule.k_vectors = static_cast<uint32_t>(gemm.k * bits / 128);
+  schedule.iterations = static_cast<uint32_t>(ceil_div(k_tiles_of(gemm), warps_k));
+  schedule.tile_m = cta.tile_m;
+  schedule.m_tiles = static_cast<uint32_t>(m_tiles);
+  schedule.n_tiles = static_cast<uint32_t>(ceil_div(gemm.n, tile.n * warps_n));
+  schedule.by_m_tiles = Divider32(schedule.m_tiles);
+  schedule.by_n_tiles = Divider32(schedule.n_tiles);
 
-  const int64_t ctas = ceil_div(gemm.n, tile.n * warps_n) * schedule.m_tiles;
+  const int64_t ctas = m_tiles * schedule.n_tiles;
+  if (ctas > INT32_MAX) return std::nullopt;
   shared_bytes = at_least(shared_bytes, shared_bytes_to_spread(ctas, gpu));
-  return Plan{{rule.tile, gemm.dtype, format}, schedule, {ctas, kWarpSize * warps_k, warps_n, shared_bytes}};
+  return Plan{{cta.tile, gemm.dtype, format}, schedule, {ctas, kWarpSize * warps_k, warps_n, shared_bytes}};
+}
+
+}  // namespace
+
+std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu) {
+  if (gemm.m > kLargestM || !can_read(gemm, gpu)) return std::nullopt;
+  const TileRule& rule = rule_for(gemm, format, gpu);
+  const WarpTile tile = shape_of(rule.tile);
+  const int64_t m_tiles = ceil_div(gemm.m, tile.m);
+  Cta cta = {rule.tile, rule.tile == Tile::kM8N16 ? static_cast<int>(gemm.m) : tile.m, rule.warps_k,
+             rule.warps_n};
+  // With a single warp along K, the CTAs of one M tile make a wave.
+  if (rule.evens_waves)
+    cta.warps_n =
+        with_even_waves(ceil_div(gemm.n, tile.n) * (rule.warps_k > 1 ? m_tiles : 1), rule.warps_n, gpu);
+  return plan_with(gemm, format, cta, m_tiles, gpu);
+}
+
+std::optional<Plan> make_plan(const GroupedGemm& grouped, Format format, Tile id, int64_t m_tiles,
+                              GpuFacts gpu) {
+  constexpr int kWarpsPerSm = 32, kMostWarpsK = 8, kWarpsPerCta = 4;
+  const Gemm& gemm = grouped.gemm;
+  const GroupedGemm::Strides& strides = grouped.strides;
+  if (!can_read(gemm, gpu) || strides.codes % 16 != 0 || (strides.scales | strides.zero_points) % 4 != 0)
+    return std::nullopt;
+  // Each warp along K costs a prologue, so there are only enough to fill the GPU, and they get equal shares.
+  const WarpTile tile = shape_of(id);
+  const int64_t busy_tiles = at_least(at_most(gemm.m, grouped.experts), gemm.m / tile.m);
+  const int64_t wanted = ceil_div(kWarpsPerSm * gpu.multiprocessors, busy_tiles * ceil_div(gemm.n, tile.n));
+  const int64_t iterations = ceil_div(k_tiles_of(gemm), at_most<int64_t>(wanted, kMostWarpsK));
+  const int warps_k = static_cast<int>(ceil_div(k_tiles_of(gemm), iterations));
+  const int tile_m = id == Tile::kM8N16 ? static_cast<int>(at_most<int64_t>(gemm.m, tile.m)) : tile.m;
+  return plan_with(gemm, format, {id, tile_m, warps_k, at_least(kWarpsPerCta / warps_k, 1), kRowListBytes},
+                   m_tiles, gpu);
 }
 
 }  // namespace quantops::cuda::gemm::sm80

@@ -21,6 +21,8 @@ struct Schedule {
   uint32_t m_tiles, tile_m;
   Divider32 by_m_tiles;
   uint32_t stage_bytes;
+  uint32_t n_tiles;
+  Divider32 by_n_tiles;
 };
 
 struct Plan {
@@ -30,5 +32,8 @@ struct Plan {
 };
 
 std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu);
+// With CTAs for `m_tiles`, of which some may turn out to be empty.
+std::optional<Plan> make_plan(const GroupedGemm& grouped, Format format, Tile tile, int64_t m_tiles,
+                              GpuFacts gpu);
 
 }  // namespace quantops::cuda::gemm::sm80

@@ -40,6 +40,13 @@ inline constexpr WarpTile kWarpTiles[] = {
 
 constexpr WarpTile shape_of(Tile tile) { return kWarpTiles[static_cast<int>(tile)]; }
 
+// The grouped kernel's tiles: for a few slots of each expert, and for many. It starts its shared memory with
+// a list of rows.
+inline constexpr Tile kGroupedTiles[] = {Tile::kM8N16, Tile::kM32N32};
+inline constexpr int kRowListBytes = 512;
+// Up to this many slots, each CTA looks through all the indices, and nothing is sorted.
+inline constexpr int kMostUnsortedSlots = 256;
+
 enum class Weights : uint8_t { kAny, kFourBit, kNvfp4, kEightBit };
 
 // A CTA is `warps_k` warps that split K, for each of `warps_n` warp tiles along N.

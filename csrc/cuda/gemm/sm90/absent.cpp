@@ -11,4 +11,8 @@ void launch(const Gemm&, const Plan&, const Stream&, Runtime&) {
   throw std::logic_error("quantops: this build has no code for sm_90a");
 }
 
+void launch(const GroupedGemm&, const SortedSlots&, Plan, const Stream&, int) {
+  throw std::logic_error("quantops: this build has no code for sm_90a");
+}
+
 }  // namespace quantops::cuda::gemm::sm90

@@ -30,16 +30,20 @@ __device__ __forceinline__ Float4* partial_fragment(Float4* partials, int tile_m
 template <class T>
 class FragmentWriter {
  public:
-  __device__ __forceinline__ FragmentWriter(const Epilogue<T>& epilogue, uint32_t first_n, uint32_t end_n)
+  __device__ __forceinline__ FragmentWriter(const Epilogue<T>& epilogue, uint32_t expert, uint32_t first_n,
+                                            uint32_t end_n)
       : n_(first_n + RowPair(threadIdx.x).first) {
-    unrolled<2>(
-        [&](int i) { columns_[i] = epilogue.load(min(first_n + RowPair(threadIdx.x).row(i), end_n - 1)); });
+    unrolled<2>([&](int i) {
+      columns_[i] = epilogue.load(min(first_n + RowPair(threadIdx.x).row(i), end_n - 1), expert);
+    });
   }
 
-  // The fragments lie eight rows apart, from row `first_m` on.
+  // The fragments lie eight rows apart, from row `first_m` on. With `slots`, row m goes to row `slots[m]` of
+  // the output.
   template <int Count>
   __device__ __forceinline__ void store(const Epilogue<T>& epilogue, const float (&accumulators)[Count],
-                                        uint32_t first_m, uint32_t end_m, uint32_t end_n) const {
+                                        uint32_t first_m, uint32_t end_m, uint32_t end_n,
+                                        const uint32_t* slots = nullptr) const {
     if (n_ >= end_n) return;
     const auto upper = epilogue.function_of(columns_[0]), lower = epilogue.function_of(columns_[1]);
     const uint32_t order = RowPair(threadIdx.x).is_swapped ? 0x1032 : 0x3210,
@@ -51,20 +55,26 @@ class FragmentWriter {
                                lower(accumulators[i / 2 * 4 + i % 2 + 2])};
       pairs[i] = __byte_perm(T::pack(results), 0, order);
     });
-    const auto store_each = [&](auto store_pair) {
+    const auto offset_of = [](int i) { return i / 2 * 8 + i % 2; };
+    const bool has_both = n_ + 1 < end_n, has_words = has_both && epilogue.has_aligned_pairs();
+    if (has_words && slots == nullptr) {
       char* address = epilogue.output_at(m, n_);
-      const int64_t strides[] = {epilogue.output_stride(), 7 * epilogue.output_stride()};
-#pragma unroll
-      for (int i = 0; i < Count / 2; address += strides[i++ % 2]) {
-        if (i / 2 * 8 + i % 2 < rows_left) store_pair(address, pairs[i]);
-      }
-    };
-    const bool has_both = n_ + 1 < end_n;
-    if (has_both && epilogue.has_aligned_pairs())
-      return store_each([](char* address, uint32_t pair) { global_at<uint32_t>(address) = pair; });
-    store_each([&](char* address, uint32_t pair) {
-      global_at<uint16_t>(address) = pair;
-      if (has_both) global_at<uint16_t>(address + 2) = pair >> 16;
+      unrolled<Count / 2>([&](int i) {
+        if (offset_of(i) < rows_left) global_at<uint32_t>(address) = pairs[i];
+        address += (offset_of(i + 1) - offset_of(i)) * epilogue.output_stride();
+      });
+      return;
+    }
+    uint32_t rows[Count / 2];
+    unrolled<Count / 2>([&](int i) {
+      rows[i] = slots != nullptr && offset_of(i) < rows_left ? slots[m + offset_of(i)] : m + offset_of(i);
+    });
+    unrolled<Count / 2>([&](int i) {
+      char* address = epilogue.output_at(rows[i], n_);
+      const bool is_live = offset_of(i) < rows_left;
+      if (is_live && has_words) global_at<uint32_t>(address) = pairs[i];
+      if (is_live && !has_words) global_at<uint16_t>(address) = pairs[i];
+      if (is_live && !has_words && has_both) global_at<uint16_t>(address + 2) = pairs[i] >> 16;
     });
   }
 

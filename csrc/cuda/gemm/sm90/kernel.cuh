@@ -17,18 +17,17 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const ScaleSou
     const Work work = scheduler.take();
     if (scheduler.has_work())
       prefetch_scales<Loop::kLayout>(schedule, scales, TileScheduler(scheduler).take());
-    const FragmentWriter writer(epilogue, work.n_tile * kTileN, schedule.n);
+    const FragmentWriter writer(epilogue, work.expert, work.n_tile * kTileN, schedule.n);
     typename Loop::Accumulators accumulators = {};
     Loop::run(accumulators, pipeline, work.end_k_tile - work.first_k_tile);
 
-    const uint32_t first_m = work.m_tile * TileM;
     if (work.partial == Work::kWhole) {
-      writer.store(epilogue, accumulators, first_m, schedule.m, schedule.n);
+      writer.store(epilogue, accumulators, work.first_m, work.end_m, schedule.n, schedule.sorted.slots);
       continue;
     }
     unrolled<TileM / 8>([&](int i) {
       const float* sums = accumulators + 4 * i;
-      if (first_m + 8 * i < schedule.m)
+      if (work.first_m + 8 * i < work.end_m)
         *partial_fragment(partials, TileM, work.partial, i) = {sums[0], sums[1], sums[2], sums[3]};
     });
   }
@@ -44,8 +43,9 @@ __global__ void __maxnreg__(moves_registers(TileM) ? 168 : 144)
   extern __shared__ __align__(1024) char ring[];
   const Pipeline<kLayout.bytes()> pipeline(ring, schedule.stages);
   if (threadIdx.x == 0) pipeline.initialize();
-  if (threadIdx.x == kConsumerThreads) prefetch_first_codes<kLayout>(schedule, maps);
-  if (threadIdx.x < kConsumerThreads)
+  if (threadIdx.x == kConsumerThreads && !schedule.is_grouped())
+    prefetch_first_codes<kLayout>(schedule, maps);
+  if (threadIdx.x < kConsumerThreads && !schedule.is_grouped())
     prefetch_scales<kLayout>(schedule, scales, TileScheduler(schedule, blockIdx.x).take());
   __syncthreads();
   wait_for_earlier_kernels(next);

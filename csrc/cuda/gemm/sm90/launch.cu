@@ -18,11 +18,13 @@ void launch_mainloop(const Launch& launch, std::integer_sequence<int, Parts...>)
   (launch_if_in_part<Parts>(launch), ...);
 }
 
-TensorMaps tensor_maps_of(const Gemm& gemm, int tile_m) {
+TensorMaps tensor_maps_of(const Gemm& gemm, int64_t experts, int64_t expert_stride, int tile_m, int device) {
+  // They come from the driver, which needs a context in this thread.
+  succeeded(cudaSetDevice(device));
   const Rows& codes = gemm.weights.codes;
   const int64_t code_bytes = gemm.k * bits_of(gemm.weights.element) / 8;
   return {tensor_map<uint16_t>({gemm.x.data, gemm.x.stride, gemm.m, gemm.k}, tile_m, StageLayout::kBoxK),
-          tensor_map<uint8_t>({codes.data, codes.stride, gemm.n, code_bytes}, kTileN,
+          tensor_map<uint8_t>({codes.data, codes.stride, gemm.n, code_bytes, expert_stride, experts}, kTileN,
                               StageLayout::kCodeRowBytes)};
 }
 
@@ -39,19 +41,25 @@ bool is_runnable(int device) {
 }
 
 void launch(const Gemm& gemm, const Plan& plan, const Stream& stream, Runtime& runtime) {
-  // Tensor maps come from the driver, which needs a context in this thread.
-  succeeded(cudaSetDevice(runtime.device));
-  const TensorMaps maps = tensor_maps_of(gemm, plan.kernel.tile_m);
+  const TensorMaps maps = tensor_maps_of(gemm, 1, 0, plan.kernel.tile_m, runtime.device);
   auto* partials = static_cast<float4*>(plan.reduction ? runtime.scratch(plan.scratch_bytes) : nullptr);
-  launch_mainloop({gemm, plan, stream, maps, partials}, std::make_integer_sequence<int, kParts>{});
+  launch_mainloop({gemm, {}, plan, stream, maps, partials}, std::make_integer_sequence<int, kParts>{});
   if (!plan.reduction) return;
   select(InputTypes{}, plan.kernel.dtype, [&]<class T>(T) {
     select(WeightFormats{}, plan.kernel.format, [&]<class Format>(Format) {
       const Epilogue<T> epilogue(gemm, PairScaling<T, Format>::kWeightFactor);
-      stream.launch(*plan.reduction, reduction_kernel<T>, plan.schedule, plan.kernel.tile_m, epilogue,
-                    partials);
+      stream.launch(*plan.reduction, reduction_kernel<T>, plan.schedule, epilogue, partials);
     });
   });
+}
+
+void launch(const GroupedGemm& grouped, const SortedSlots& sorted, Plan plan, const Stream& stream,
+            int device) {
+  const TensorMaps maps =
+      tensor_maps_of(grouped.gemm, grouped.experts, grouped.strides.codes, plan.kernel.tile_m, device);
+  plan.schedule.sorted = sorted;
+  launch_mainloop({grouped.gemm, grouped.strides, plan, stream, maps, nullptr},
+                  std::make_integer_sequence<int, kParts>{});
 }
 
 }  // namespace quantops::cuda::gemm::sm90

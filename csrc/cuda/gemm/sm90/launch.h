@@ -10,5 +10,8 @@ namespace quantops::cuda::gemm::sm90 {
 bool is_runnable(int device);
 
 void launch(const Gemm& gemm, const Plan& plan, const Stream& stream, Runtime& runtime);
+// Its x has a row for each slot, in their sorted order.
+void launch(const GroupedGemm& grouped, const SortedSlots& sorted, Plan plan, const Stream& stream,
+            int device);
 
 }  // namespace quantops::cuda::gemm::sm90

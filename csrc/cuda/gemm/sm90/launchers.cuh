@@ -12,8 +12,9 @@ void launch_tile(const Launch& launch) {
   select(InputTypes{}, plan.kernel.dtype, [&]<class T>(T) {
     select(WeightFormats{}, plan.kernel.format, [&]<class Format>(Format) {
       launch.stream.launch(plan.shape, wgmma_kernel<TileM, Dequantizer<T, Format>>, launch.maps,
-                           plan.schedule, ScaleSource(launch.gemm),
-                           Epilogue<T>(launch.gemm, PairScaling<T, Format>::kWeightFactor), launch.partials);
+                           plan.schedule, ScaleSource(launch.gemm, launch.strides),
+                           Epilogue<T>(launch.gemm, PairScaling<T, Format>::kWeightFactor, launch.strides),
+                           launch.partials);
     });
   });
 }

@@ -16,6 +16,7 @@ struct TensorMaps {
 
 struct Launch {
   const Gemm& gemm;
+  const GroupedGemm::Strides& strides;
   const Plan& plan;
   const Stream& stream;
   const TensorMaps& maps;

@@ -1,6 +1,8 @@
 // Tries every tile and every way to split the last wave, and takes what a cost model expects to be fastest.
 #include "cuda/gemm/sm90/plan.h"
 
+#include <cmath>
+
 #include "cuda/gemm/sm90/cost.h"
 
 namespace quantops::cuda::gemm::sm90 {
@@ -23,6 +25,17 @@ bool has_readable_scales(const Gemm& gemm, Format format) {
   return at_least(scales.rows.stride, gemm.weights.zero_points.rows.stride) <= UINT32_MAX;
 }
 
+bool can_read_weights(const Gemm& gemm, Format format) {
+  const Rows& codes = gemm.weights.codes;
+  const int64_t row_bits = gemm.k * bits_of(gemm.weights.element);
+  return row_bits % 8 == 0 && suits_tma(codes.data, codes.stride, gemm.n, row_bits / 8) &&
+         has_readable_scales(gemm, format);
+}
+
+int stages_of(StageLayout layout, GpuFacts gpu) {
+  return at_most(gpu.shared_bytes / (layout.bytes() + StageLayout::kBarrierBytes), layout.most_stages());
+}
+
 std::optional<Candidate> fastest_candidate(const Gemm& gemm, GpuFacts gpu) {
   std::optional<Candidate> fastest;
   double least_time = 0;
@@ -32,8 +45,7 @@ std::optional<Candidate> fastest_candidate(const Gemm& gemm, GpuFacts gpu) {
   };
   for (const int tile_m : kTileMs) {
     const StageLayout layout = {tile_m, bits_of(gemm.weights.element)};
-    const int stages =
-        at_most(gpu.shared_bytes / (layout.bytes() + StageLayout::kBarrierBytes), layout.most_stages());
+    const int stages = stages_of(layout, gpu);
     const int64_t tiles = ceil_div(gemm.m, tile_m) * ceil_div(gemm.n, kTileN),
                   last_wave = tiles % gpu.multiprocessors;
     if (stages < kFewestStages || tiles > INT32_MAX / 2) continue;
@@ -51,23 +63,40 @@ std::optional<Candidate> fastest_candidate(const Gemm& gemm, GpuFacts gpu) {
   return fastest;
 }
 
-}  // namespace
+// The routing is not known here. Under a random one, an expert's slots scatter about their mean by its square
+// root.
+std::optional<Candidate> fastest_candidate(const GroupedGemm& grouped, GpuFacts gpu) {
+  const Gemm& gemm = grouped.gemm;
+  const double mean = at_least(static_cast<double>(gemm.m) / grouped.experts, 1.0);
+  std::optional<Candidate> fastest;
+  double least_time = 0;
+  for (const int tile_m : kTileMs) {
+    const StageLayout layout = {tile_m, bits_of(gemm.weights.element)};
+    const int64_t most_tiles =
+        (gemm.m / tile_m + at_most(gemm.m, grouped.experts)) * ceil_div(gemm.n, kTileN);
+    if (stages_of(layout, gpu) < kFewestStages || most_tiles > INT32_MAX / 2) continue;
+    double time = 0;
+    for (const double deviation : {-1.5, -0.9, -0.5, -0.2, 0.2, 0.5, 0.9, 1.5})
+      time += std::ceil(at_least(mean + deviation * std::sqrt(mean), 1.0) / tile_m) *
+              whole_tile_time(layout, gemm.k);
+    if (!fastest || time < least_time)
+      fastest = {tile_m, stages_of(layout, gpu), most_tiles, 0, 0}, least_time = time;
+  }
+  return fastest;
+}
 
-std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu) {
-  const int bits = bits_of(gemm.weights.element);
-  if (!suits_tma(gemm.x.data, gemm.x.stride, gemm.m, gemm.k * 2) || gemm.k * bits % 8 != 0 ||
-      !suits_tma(gemm.weights.codes.data, gemm.weights.codes.stride, gemm.n, gemm.k * bits / 8) ||
-      !has_readable_scales(gemm, format))
-    return std::nullopt;
-  const std::optional<Candidate> chosen = fastest_candidate(gemm, gpu);
+std::optional<Plan> plan_with(const Gemm& gemm, Format format, const std::optional<Candidate>& chosen,
+                              GpuFacts gpu) {
   if (!chosen) return std::nullopt;
   const int tile_m = chosen->tile_m;
-  const StageLayout layout = {tile_m, bits};
+  const StageLayout layout = {tile_m, bits_of(gemm.weights.element)};
 
   Schedule schedule = {};
   schedule.m = static_cast<uint32_t>(gemm.m);
   schedule.n = static_cast<uint32_t>(gemm.n);
   schedule.k = static_cast<uint32_t>(gemm.k);
+  schedule.tile_m = tile_m;
+  schedule.n_tiles = static_cast<uint32_t>(ceil_div(gemm.n, kTileN));
   schedule.m_tiles = static_cast<uint32_t>(ceil_div(gemm.m, tile_m));
   schedule.k_tiles = static_cast<uint32_t>(ceil_div(gemm.k, layout.tile_k()));
   schedule.ctas = static_cast<uint32_t>(
@@ -77,6 +106,7 @@ std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu) {
   schedule.split_units = static_cast<uint32_t>(chosen->split_tiles * schedule.k_tiles);
   schedule.stages = chosen->stages;
   schedule.by_m_tiles = Divider32(schedule.m_tiles);
+  schedule.by_n_tiles = Divider32(schedule.n_tiles);
   schedule.by_k_tiles = Divider32(schedule.k_tiles);
   schedule.by_split_ctas = Divider32(schedule.split_ctas);
   schedule.by_split_units = Divider32(at_least(schedule.split_units, 1u));
@@ -88,6 +118,25 @@ std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu) {
   plan.reduction = LaunchShape{chosen->split_tiles * (tile_m / 8), kConsumerThreads};
   plan.scratch_bytes = (chosen->split_ctas + chosen->split_tiles - 1) * tile_m * kTileN * 4;
   return plan;
+}
+
+}  // namespace
+
+std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu) {
+  if (!suits_tma(gemm.x.data, gemm.x.stride, gemm.m, gemm.k * 2) || !can_read_weights(gemm, format))
+    return std::nullopt;
+  return plan_with(gemm, format, fastest_candidate(gemm, gpu), gpu);
+}
+
+std::optional<Plan> make_plan(const GroupedGemm& grouped, Format format, GpuFacts gpu) {
+  const Gemm& gemm = grouped.gemm;
+  const Rows& codes = gemm.weights.codes;
+  const int64_t matrix_bytes = gemm.n * at_least(codes.stride, gemm.k * bits_of(gemm.weights.element) / 8);
+  if (!can_read_weights(gemm, format) ||
+      !suits_tma(codes.data, grouped.strides.codes, grouped.experts, round_up(matrix_bytes, 16)) ||
+      (format == Format::kNvfp4 && grouped.strides.scales % 2 != 0))
+    return std::nullopt;
+  return plan_with(gemm, format, fastest_candidate(grouped, gpu), gpu);
 }
 
 }  // namespace quantops::cuda::gemm::sm90

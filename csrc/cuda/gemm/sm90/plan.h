@@ -24,5 +24,6 @@ struct Plan {
 };
 
 std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu);
+std::optional<Plan> make_plan(const GroupedGemm& grouped, Format format, GpuFacts gpu);
 
 }  // namespace quantops::cuda::gemm::sm90

@@ -13,22 +13,23 @@ namespace quantops::cuda::gemm::sm90 {
 // Where the scales of each 32 weights are, and any zero points.
 struct ScaleSource {
   struct Matrix {
-    explicit Matrix(const ScaleView& view)
+    Matrix(const ScaleView& view, int64_t apart)
         : data(view.rows.data),
+          expert_stride(apart),
           group_stride(view.group_stride),
           row_stride(static_cast<uint32_t>(view.rows.stride)) {}
-    __device__ __forceinline__ const char* at(uint32_t band, uint32_t group) const {
-      return data + group * group_stride + uint64_t{band} * row_stride;
+    __device__ __forceinline__ const char* at(uint32_t expert, uint32_t band, uint32_t group) const {
+      return data + expert * expert_stride + group * group_stride + uint64_t{band} * row_stride;
     }
 
     const char* data;
-    int64_t group_stride;
+    int64_t expert_stride, group_stride;
     uint32_t row_stride;
   };
 
-  explicit ScaleSource(const Gemm& gemm)
-      : scales(gemm.weights.scales),
-        zero_points(gemm.weights.zero_points),
+  ScaleSource(const Gemm& gemm, const GroupedGemm::Strides& strides)
+      : scales(gemm.weights.scales, strides.scales),
+        zero_points(gemm.weights.zero_points, strides.zero_points),
         by_group_size(static_cast<uint32_t>(gemm.weights.tiling.group_size(gemm.k))),
         by_tile_rows(static_cast<uint32_t>(at_most(gemm.weights.tiling.tile_rows, gemm.n))),
         dtype(gemm.weights.scales.dtype) {}
@@ -47,7 +48,8 @@ __device__ __forceinline__ void prefetch_scales(const Schedule& schedule, const 
   const uint32_t band =
       source.by_tile_rows.divide(min(work.n_tile * kTileN + threadIdx.x / 2, schedule.n - 1));
   const uint32_t k_tile = min(work.first_k_tile + threadIdx.x % 2 * kKTilesApart, work.end_k_tile - 1);
-  ptx::prefetch_l2(source.scales.at(band, source.by_group_size.divide(k_tile * Layout.tile_k())));
+  ptx::prefetch_l2(
+      source.scales.at(work.expert, band, source.by_group_size.divide(k_tile * Layout.tile_k())));
 }
 
 // A thread keeps to one word of every few rows, and loads those of several K tiles at once. Rows and columns
@@ -81,12 +83,13 @@ __device__ __forceinline__ void load_scales(const Schedule& schedule, const Scal
       };
       uint32_t stored[kKTiles][kRows], zero_points[kKTiles][kRows];
       for_each_word([&](int j, int i, uint32_t band, uint32_t group) {
-        stored[j][i] = ptx::ld_with_l2_prefetch<Stored>(source.scales.at(band, group));
+        stored[j][i] = ptx::ld_with_l2_prefetch<Stored>(source.scales.at(work.expert, band, group));
         zero_points[j][i] = UInt4::kZeroPoint;
       });
       if (Weights::kIsInt4 && source.zero_points.data != nullptr) {
         for_each_word([&](int j, int i, uint32_t band, uint32_t group) {
-          zero_points[j][i] = ptx::ld_with_l2_prefetch<uint8_t>(source.zero_points.at(band, group));
+          zero_points[j][i] =
+              ptx::ld_with_l2_prefetch<uint8_t>(source.zero_points.at(work.expert, band, group));
         });
       }
       unrolled<kKTiles>([&](int j) {

@@ -4,6 +4,7 @@
 // them in the CTAs' order.
 #pragma once
 
+#include "cuda/gemm/sorted_slots.h"
 #include "quantops/divider.h"
 
 namespace quantops::cuda::gemm::sm90 {
@@ -12,12 +13,16 @@ namespace quantops::cuda::gemm::sm90 {
 // split tile.
 struct Schedule {
   uint32_t m, n, k;
-  uint32_t m_tiles, k_tiles;
+  uint32_t tile_m, m_tiles, n_tiles, k_tiles;
   uint32_t ctas, whole_tiles;
   uint32_t split_ctas, split_units;  // the first of these is at least 1
   uint32_t stages;
-  Divider32 by_m_tiles, by_k_tiles, by_split_ctas, by_split_units;
+  Divider32 by_m_tiles, by_n_tiles, by_k_tiles, by_split_ctas, by_split_units;
+  // In a grouped GEMM, the M tiles are these, and x is in their order. Tiles are numbered along N first, and
+  // none is split.
+  SortedSlots sorted;
 
+  QUANTOPS_INLINE bool is_grouped() const { return sorted.tiles != nullptr; }
   QUANTOPS_INLINE uint32_t first_unit(uint32_t cta) const {
     return by_split_ctas.divide(at_most(cta, split_ctas) * split_units);
   }
@@ -32,14 +37,24 @@ struct Schedule {
 struct Work {
   static constexpr uint32_t kWhole = ~0u;
 
-  uint32_t m_tile, n_tile;
+  uint32_t expert;
+  uint32_t first_m, end_m, n_tile;
   uint32_t first_k_tile, end_k_tile;
   uint32_t partial;  // which partial sum it makes, or kWhole
 };
 
 QUANTOPS_INLINE Work whole_tile(const Schedule& schedule, uint32_t tile) {
+  if (schedule.is_grouped()) {
+    const uint32_t m_tile = schedule.by_n_tiles.divide(tile);
+    const ExpertTile rows = schedule.sorted.tiles[m_tile];
+    return {rows.expert,      rows.first,  rows.first + rows.count, tile - m_tile * schedule.n_tiles, 0,
+            schedule.k_tiles, Work::kWhole};
+  }
   const uint32_t n_tile = schedule.by_m_tiles.divide(tile);
-  return {tile - n_tile * schedule.m_tiles, n_tile, 0, schedule.k_tiles, Work::kWhole};
+  return {0,           (tile - n_tile * schedule.m_tiles) * schedule.tile_m,
+          schedule.m,  n_tile,
+          0,           schedule.k_tiles,
+          Work::kWhole};
 }
 
 // Walks through one CTA's work.
@@ -49,13 +64,15 @@ class TileScheduler {
       : schedule_(schedule),
         cta_(cta),
         tile_(cta),
+        whole_tiles_(schedule.is_grouped() ? schedule.sorted.totals->live_tiles * schedule.n_tiles
+                                           : schedule.whole_tiles),
         unit_(schedule.first_unit(cta)),
         end_unit_(schedule.first_unit(cta + 1)) {}
 
-  QUANTOPS_INLINE bool has_work() const { return tile_ < schedule_.whole_tiles || unit_ < end_unit_; }
+  QUANTOPS_INLINE bool has_work() const { return tile_ < whole_tiles_ || unit_ < end_unit_; }
 
   QUANTOPS_INLINE Work take() {
-    if (tile_ < schedule_.whole_tiles) {
+    if (tile_ < whole_tiles_) {
       tile_ += schedule_.ctas;
       return whole_tile(schedule_, tile_ - schedule_.ctas);
     }
@@ -70,7 +87,7 @@ class TileScheduler {
 
  private:
   const Schedule& schedule_;
-  uint32_t cta_, tile_, unit_, end_unit_;
+  uint32_t cta_, tile_, whole_tiles_, unit_, end_unit_;
 };
 
 }  // namespace quantops::cuda::gemm::sm90

@@ -17,7 +17,8 @@ __device__ __forceinline__ void prefetch_first_codes(const Schedule& schedule, c
 #pragma unroll 1
   for (uint32_t k_tile = work.first_k_tile; k_tile < min(work.first_k_tile + kKTiles, work.end_k_tile);
        ++k_tile)
-    ptx::cp_async_bulk_prefetch_tensor(maps.codes, k_tile * Layout.kCodeRowBytes, work.n_tile * kTileN);
+    ptx::cp_async_bulk_prefetch_tensor(maps.codes, k_tile * Layout.kCodeRowBytes, work.n_tile * kTileN,
+                                       work.expert);
 }
 
 template <StageLayout Layout>
@@ -31,12 +32,11 @@ __device__ __forceinline__ void load_operands(const Schedule& schedule, const Te
       const uint32_t stage = pipeline.stage_address(), full = pipeline.full();
       ptx::mbarrier_arrive_expect_tx(full, Layout.scales());
       ptx::cp_async_bulk_tensor(stage + Layout.codes(), maps.codes, k_tile * Layout.kCodeRowBytes,
-                                work.n_tile * kTileN, full);
+                                work.n_tile * kTileN, work.expert, full);
 #pragma unroll
       for (int box = 0; box < Layout.tile_k() / Layout.kBoxK; ++box)
         ptx::cp_async_bulk_tensor(stage + box * Layout.box_bytes(), maps.x,
-                                  k_tile * Layout.tile_k() + box * Layout.kBoxK, work.m_tile * Layout.tile_m,
-                                  full);
+                                  k_tile * Layout.tile_k() + box * Layout.kBoxK, work.first_m, 0, full);
     }
   }
 }
