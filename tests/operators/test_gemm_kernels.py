@@ -8,7 +8,7 @@ import torch
 
 from quantops import _info
 from tests.support.asserts import assert_same_bytes
-from tests.support.linears import HALVES, check_bound, each_format, gemm
+from tests.support.linears import HALVES, ROUTINGS, check_bound, each_format, gemm, grouped_gemm
 from tests.support.plans import kernels_in, launched_as_for, plan_of
 
 # With few multiprocessors, small matrices reach the tiles and the waves that large ones do on a real GPU.
@@ -28,13 +28,42 @@ KERNELS = {
 @pytest.mark.parametrize(("format", "dtype"), [key for key, names in KERNELS.items() if names], ids=str)
 def test_every_kernel_is_reached_and_right(device, format, dtype):
     left = set(KERNELS[format, dtype])
-    for gpu, (m, n) in itertools.product(GPUS, SHAPES):
-        linear = gemm(format, m, n, K, dtype, device, dtype)
-        if reached := left & set(kernels_in(plan_of(linear, **gpu))):
+    calls = [gemm(format, m, n, K, dtype, device, dtype) for m, n in SHAPES]
+    calls += [grouped_gemm(format, tokens, 2, 3, 40, K, dtype, device, dtype) for tokens in (2, 30)]
+    for gpu, each in itertools.product(GPUS, calls):
+        if reached := left & set(kernels_in(plan_of(each, **gpu))):
             left -= reached
             with launched_as_for(**gpu):
-                check_bound(linear)
+                check_bound(each)
     assert left == set()
+
+
+# The GPU's code path, tokens, experts and K, and how the plan's launches start.
+GROUPED_PATHS = {
+    "unsorted": (90, 60, 64, 256, ["grouped GEMM by mma.sync"]),
+    "unsorted, in large tiles": (80, 64, 3, 256, ["grouped GEMM by mma.sync"]),
+    "sorted, few for each expert": (90, 100, 128, 256, ["sort", "grouped GEMM by mma.sync"]),
+    "sorted, before Hopper": (80, 100, 3, 256, ["sort", "grouped GEMM by mma.sync"]),
+    "sorted, on Hopper": (90, 300, 3, 256, ["sort", "gather", "GEMM by wgmma"]),
+    "more experts than a sort's threads": (90, 100, 2500, 64, ["sort", "grouped GEMM by mma.sync"]),
+    "a K that no mainloop takes": (90, 5, 3, 80, ["grouped GEMM without tensor cores"]),
+}
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("path", GROUPED_PATHS)
+def test_each_grouped_path(device, path, routing):
+    code_path, tokens, experts, k, starts = GROUPED_PATHS[path]
+    rows = 136 if experts < 100 else 8
+    grouped = grouped_gemm(
+        "nvfp4", tokens, 4, experts, rows, k, torch.bfloat16, device, torch.float32, routing
+    )
+    launches = kernels_in(plan_of(grouped, code_path=code_path))
+    assert all(launch.startswith(start) for launch, start in zip(launches, starts, strict=True))
+    with launched_as_for(code_path=code_path, multiprocessors=5):
+        check_bound(grouped)
+        assert_same_bytes(grouped.run()[0], grouped.run()[0])
 
 
 def split_of(plan):
