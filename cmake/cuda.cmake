@@ -65,7 +65,8 @@ target_sources(quantops_cuda PRIVATE csrc/cuda/rowwise/launch/run.cpp)
 target_compile_definitions(quantops_cuda PRIVATE QUANTOPS_CATALOG_PARTS=${catalog_parts})
 
 # The GEMM family.
-target_sources(quantops_cuda PRIVATE csrc/cuda/gemm/run.cpp csrc/cuda/gemm/sm80/launch.cu)
+target_sources(quantops_cuda PRIVATE csrc/cuda/gemm/run.cpp csrc/cuda/gemm/sm80/launch.cu
+               csrc/cuda/gemm/sm80/launch_grouped.cu csrc/cuda/gemm/grouped/run.cu)
 if(has_sm_90a)
   add_library(quantops_sm_90a OBJECT csrc/cuda/gemm/sm90/launch.cu)
   set(wgmma_parts 4)
@@ -80,3 +81,6 @@ endif()
 
 # The backward family.
 target_sources(quantops_cuda PRIVATE csrc/cuda/backward/run.cpp csrc/cuda/backward/activations.cu csrc/cuda/backward/norms.cu)
+
+# The routing family.
+target_sources(quantops_cuda PRIVATE csrc/cuda/routing/run.cpp csrc/cuda/routing/top_k.cu csrc/cuda/routing/combination.cu)
