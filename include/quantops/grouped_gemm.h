@@ -5,7 +5,8 @@
 
 namespace quantops {
 
-// A slot is one token's choice of one expert, and a row of the output. Slots whose index names no expert get zeros.
+// A slot is one token's choice of one expert, and a row of the output. Slots whose index names no expert get
+// zeros.
 struct GroupedGemm {
   // From one expert's part of each tensor to the next one's, in bytes. Zero where all experts share it.
   struct Strides {

@@ -255,3 +255,12 @@ def test_too_many_slots_are_refused():
     indices = meta.arguments["expert_indices"].expand(1, 2**31)
     with pytest.raises(RuntimeError, match=r"expert_indices.*2\^31"):
         call("expert_linear", meta.args[0], indices, *meta.args[2:]).run()
+
+
+@pytest.mark.sanitize
+def test_a_spare_nibble_takes_the_last_scale_of_its_row(device):
+    x, indices = torch.ones(1, 4, device=device), torch.tensor([[0, 1]], device=device)
+    q = torch.full((2, 3, 2), 0x22, dtype=torch.uint8, device=device)
+    scale = torch.arange(127, 133, dtype=torch.uint8, device=device).view(2, 3, 1)
+    output = quantops.expert_linear(x, indices, q, scale, "mxfp4", 3)
+    assert output.flatten().tolist() == [4, 8, 16, 32, 64, 128]

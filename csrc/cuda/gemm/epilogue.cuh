@@ -34,7 +34,7 @@ class Epilogue {
   }
 
   // The function from a column's accumulator to its result.
-  __device__ __forceinline__ auto function_of(Column column) const {
+  __device__ __forceinline__ auto output_op(Column column) const {
     const float factor = !global_scale_.is_present()                ? unscale_
                          : Nvfp4Rule::is_valid(column.global_scale) ? unscale_ / column.global_scale
                                                                     : from_bits(kNanBits);

@@ -11,6 +11,7 @@ struct alignas(16) ExpertTile {
 
   uint32_t expert;
   uint32_t first, count;  // of the sorted slots
+  uint32_t padding = 0;   // a tile is read as one vector
 };
 
 struct SortedSlots {

@@ -35,11 +35,16 @@ __device__ __forceinline__ float output_of(const GroupedGemm& grouped, Divider64
   const int64_t row = slot / grouped.slots_per_row, band = n / weights.tiling.tile_rows;
   const float global_scale = weights.global_scale.at(n);
 
+  // With an odd group size, a spare nibble can lie past the last group.
+  const auto group_of = [&](int64_t k) {
+    return at_most<int64_t>(by_group_size.divide(k), weights.scales.groups - 1);
+  };
+
   float sum = 0;
   try_select(GroupElements{}, weights.element, [&]<class Element>(Element) {
     for (int64_t k = threadIdx.x; k < gemm.k; k += kWarpSize)
       sum = fmaf(load_row_value<List<T>>(T::kId, gemm.x.at<T>(row, k)),
-                 weight_at<Element>(weights, n, band, k, by_group_size.divide(k), global_scale), sum);
+                 weight_at<Element>(weights, n, band, k, group_of(k), global_scale), sum);
   });
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
     sum += __shfl_xor_sync(kFullWarp, sum, distance);

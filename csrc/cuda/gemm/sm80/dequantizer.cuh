@@ -21,10 +21,10 @@ class Dequantizer {
   static constexpr int kFragments = 16 / Element::kBits;  // in a vector
 
   static constexpr bool kIsInt4 = Format::kId == quantops::Format::kInt4;
-  static constexpr int kSideBytes = side_bytes_of(Format::kId);
-  // Whether a K tile's scales are whole words.
-  static constexpr bool kKeepsSkew = kIsFp4;
-  // Otherwise a row of scales may start and end within a word.
+  static constexpr int kScaleAndZeroPointBytes = scale_and_zero_point_bytes(Format::kId);
+  // Whether the scales of every K tile of a row start at the same place within a word.
+  static constexpr bool kKTilesAreAlike = kIsFp4;
+  // Whether each row of scales starts and ends on a word's boundary.
   static constexpr bool kHasWholeWords = Format::Rule::kHasGlobalScale;
 
   static constexpr float kWeightFactor = Scaling::kWeightFactor;

@@ -7,7 +7,7 @@
 
 namespace quantops::cuda::gemm::sm80 {
 
-struct Routing {
+struct ExpertRouting {
   DenseRows x;
   Integers expert_indices;
   uint32_t experts;
@@ -26,7 +26,7 @@ struct ListedRows {
   Row* list;
   uint32_t expert, count;
 
-  __device__ __forceinline__ void set(uint32_t row, uint32_t slot, const Routing& routing) const {
+  __device__ __forceinline__ void set(uint32_t row, uint32_t slot, const ExpertRouting& routing) const {
     list[row] = {routing.x.data + routing.by_slots_per_row.divide(slot) * routing.x.stride, slot};
   }
   __device__ __forceinline__ uint32_t output_row(uint32_t row) const { return list[row].slot; }
@@ -46,7 +46,8 @@ struct ListedRows {
 };
 
 // Both of these leave a count of zero if the CTA has nothing to do. The CTA's first warp writes the list.
-__device__ __forceinline__ void list_sorted_tile(ListedRows& rows, const Routing& routing, uint32_t m_tile) {
+__device__ __forceinline__ void list_sorted_tile(ListedRows& rows, const ExpertRouting& routing,
+                                                 uint32_t m_tile) {
   if (m_tile >= routing.sorted.totals->tiles) return;
   const ExpertTile tile = routing.sorted.tiles[m_tile];
   rows.expert = tile.expert, rows.count = tile.count;
@@ -54,10 +55,10 @@ __device__ __forceinline__ void list_sorted_tile(ListedRows& rows, const Routing
     rows.set(threadIdx.x, routing.sorted.slots[tile.first + threadIdx.x], routing);
 }
 
-// Every slot has CTAs. Of the slots that name one expert, those of every `TileM`th take it and the following
-// ones.
+// Every slot has CTAs. An expert's slots are cut into M tiles in their order, and only the CTAs of a tile's
+// first slot work.
 template <int TileM>
-__device__ __forceinline__ void list_from_slot(ListedRows& rows, const Routing& routing, uint32_t slot,
+__device__ __forceinline__ void list_from_slot(ListedRows& rows, const ExpertRouting& routing, uint32_t slot,
                                                uint32_t slots) {
   constexpr int kRounds = kMostUnsortedSlots / kWarpSize;
   const uint32_t lane = threadIdx.x % kWarpSize;
@@ -87,7 +88,7 @@ __device__ __forceinline__ void list_from_slot(ListedRows& rows, const Routing& 
 template <Tile Id, class Weights>
 __global__ void __maxnreg__(shape_of(Id).registers + 8)
     grouped_mma_kernel(NextKernel next, const __grid_constant__ Schedule schedule,
-                       const __grid_constant__ Routing routing, const __grid_constant__ Weights weights,
+                       const __grid_constant__ ExpertRouting routing, const __grid_constant__ Weights weights,
                        const __grid_constant__ Epilogue<typename Weights::Value> epilogue) {
   constexpr WarpTile kTile = shape_of(Id);
   static_assert(kTile.m * sizeof(ListedRows::Row) <= kRowListBytes);

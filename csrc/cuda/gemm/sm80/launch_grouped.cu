@@ -6,12 +6,12 @@ namespace quantops::cuda::gemm::sm80 {
 
 void launch(const GroupedGemm& grouped, const SortedSlots& sorted, const Plan& plan, const Stream& stream) {
   const Gemm& gemm = grouped.gemm;
-  const Routing routing = {gemm.x,
-                           grouped.expert_indices,
-                           static_cast<uint32_t>(grouped.experts),
-                           Divider32(static_cast<uint32_t>(grouped.slots_per_row)),
-                           grouped.strides,
-                           sorted};
+  const ExpertRouting routing = {gemm.x,
+                                 grouped.expert_indices,
+                                 static_cast<uint32_t>(grouped.experts),
+                                 Divider32(static_cast<uint32_t>(grouped.slots_per_row)),
+                                 grouped.strides,
+                                 sorted};
   select(InputTypes{}, plan.kernel.dtype, [&]<class T>(T) {
     select(WeightFormats{}, plan.kernel.format, [&]<class Format>(Format) {
       using Weights = Dequantizer<T, Format>;

@@ -16,13 +16,13 @@ class WeightLoader {
  public:
   static constexpr int kRows = 2 * NFragments, kCodeBytes = 16 * NFragments * kKTileCodeBytes;
   static constexpr int kZeroPoints = kCodeBytes + 16 * NFragments * kKTileScaleBytes;
-  static constexpr int kBytes = kCodeBytes + 16 * NFragments * Weights::kSideBytes;
+  static constexpr int kBytes = kCodeBytes + 16 * NFragments * Weights::kScaleAndZeroPointBytes;
 
   __device__ __forceinline__ WeightLoader(const Schedule& schedule, const Weights& weights, uint32_t first_n)
       : schedule_(schedule), weights_(weights), lane_(threadIdx.x % kWarpSize), first_n_(first_n) {
     unrolled<kRows>([&](int i) {
       codes_[i] = kept_in_registers(weights.codes_of(row(8 * i + lane_ / 4)) + 16 * (lane_ % 4));
-      skews_[i] = skew_of(weights.scales_of(row(8 * i + lane_ / 4)));
+      word_offsets_[i] = word_offset_of(weights.scales_of(row(8 * i + lane_ / 4)));
     });
     unrolled<NFragments>(
         [&](int i) { scales_[i] = kept_in_registers(weights.scales_of(row(16 * i + lane_ / 2))); });
@@ -36,7 +36,7 @@ class WeightLoader {
     });
     const int first = weights_.scale_offset(vector);
     unrolled<NFragments>([&](int i) {
-      const int word = first - misalignment(skew_of(scales_[i]), first) + 4 * (lane_ % 2);
+      const int word = first - misalignment(word_offset_of(scales_[i]), first) + 4 * (lane_ % 2);
       ptx::cp_async<4>(staged + kCodeBytes + 4 * (i * kWarpSize + lane_), scales_[i] + word,
                        word >= weights_.scale_bytes());
     });
@@ -44,7 +44,7 @@ class WeightLoader {
     unrolled<NFragments>([&](int i) {
       const char* zero_points = weights_.zero_points_of(row(16 * i + lane_ / 2));
       const int group = weights_.group_of(vector),
-                word = group - misalignment(skew_of(zero_points), group) + 4 * (lane_ % 2);
+                word = group - misalignment(word_offset_of(zero_points), group) + 4 * (lane_ % 2);
       ptx::cp_async<4>(staged + kZeroPoints + 4 * (i * kWarpSize + lane_), zero_points + word,
                        word >= weights_.groups());
     });
@@ -54,13 +54,14 @@ class WeightLoader {
   __device__ __forceinline__ typename Weights::CodeVector read(const char* staged, uint32_t vector,
                                                                int i) const {
     const int first = weights_.scale_offset(vector);
-    const int in_words = misalignment(skews_[i], first) + weights_.scale_offset(vector + lane_ % 4) - first;
+    const int in_words =
+        misalignment(word_offsets_[i], first) + weights_.scale_offset(vector + lane_ % 4) - first;
     const int row_offset = (8 * i + lane_ / 4) * kKTileScaleBytes;
     uint32_t zero_point = UInt4::kZeroPoint;
     if (weights_.has_zero_points()) {
       const int group = weights_.group_of(vector),
-                skew = skew_of(weights_.zero_points_of(row(8 * i + lane_ / 4)));
-      zero_point = shared_at<uint8_t>(staged + kZeroPoints + row_offset + misalignment(skew, group) +
+                word_offset = word_offset_of(weights_.zero_points_of(row(8 * i + lane_ / 4)));
+      zero_point = shared_at<uint8_t>(staged + kZeroPoints + row_offset + misalignment(word_offset, group) +
                                       weights_.group_of(vector + lane_ % 4) - group);
     }
     const uint32_t scales = weights_.read_scales(staged + kCodeBytes + row_offset + in_words, zero_point);
@@ -74,19 +75,19 @@ class WeightLoader {
     return min(first_n_ + offset, schedule_.n - 1);
   }
 
-  static __device__ __forceinline__ int skew_of(const char* scales) {
+  static __device__ __forceinline__ int word_offset_of(const char* scales) {
     return reinterpret_cast<uintptr_t>(scales) & 3;
   }
 
-  static __device__ __forceinline__ int misalignment(int skew, int offset) {
-    return Weights::kHasWholeWords ? 0 : Weights::kKeepsSkew ? skew : (skew + offset) & 3;
+  static __device__ __forceinline__ int misalignment(int word_offset, int offset) {
+    return Weights::kHasWholeWords ? 0 : Weights::kKTilesAreAlike ? word_offset : (word_offset + offset) & 3;
   }
 
   const Schedule& schedule_;
   const Weights& weights_;
   uint32_t lane_, first_n_;
   const char *codes_[kRows], *scales_[NFragments];
-  int skews_[kRows];
+  int word_offsets_[kRows];
 };
 
 // A K tile of each row of x in the M tile, which the warps along y copy together, `Copies` at a time.

@@ -37,7 +37,7 @@ __device__ __forceinline__ void reduce_and_store(const float (&accumulators)[MFr
   __syncthreads();
 
   const uint32_t count = n < schedule.n ? rows.count : 0;
-  const auto finish = epilogue.function_of(column);
+  const auto finish = epilogue.output_op(column);
 #pragma unroll 1
   for (uint32_t row = threadIdx.x / kTileN; row < count; row += blockDim.x / kTileN) {
     float total = 0;
@@ -47,7 +47,8 @@ __device__ __forceinline__ void reduce_and_store(const float (&accumulators)[MFr
   }
 }
 
-// `wait` comes after the addresses are worked out, and before the first access to global memory.
+// `wait` is for a kernel that has not yet waited for the one before. It is called once the addresses are
+// worked out.
 template <Tile Id, class Weights, class Rows, class Wait>
 __device__ __forceinline__ void multiply_tile(char* shared, const Schedule& schedule, const Rows& rows,
                                               uint32_t n_tile, const Weights& weights,

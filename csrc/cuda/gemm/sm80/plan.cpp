@@ -70,8 +70,9 @@ std::optional<Plan> plan_with(const Gemm& gemm, Format format, Cta cta, int64_t 
   Schedule schedule = {};
   int shared_bytes = 0;
   for (;; (warps_k > 1 ? warps_k : warps_n) /= 2) {
-    schedule.stage_bytes = warps_k * (warps_n * tile.n * (kKTileCodeBytes + side_bytes_of(format)) +
-                                      cta.tile_m * kKTileCodeBytes * 16 / bits);
+    schedule.stage_bytes =
+        warps_k * (warps_n * tile.n * (kKTileCodeBytes + scale_and_zero_point_bytes(format)) +
+                   cta.tile_m * kKTileCodeBytes * 16 / bits);
     const int accumulator_bytes = warps_k * warps_n * tile.m * (tile.n + kAccumulatorPadding) * 4;
     shared_bytes = cta.other_shared_bytes + at_least<int>(kStages * schedule.stage_bytes, accumulator_bytes);
     if (shared_bytes <= gpu.shared_bytes) break;

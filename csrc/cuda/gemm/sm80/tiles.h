@@ -1,11 +1,11 @@
-// The tiles of the mma.sync kernel, and which GEMMs take each. No value here changes what is computed.
+// The tiles of the mma.sync kernel, and which GEMMs take each.
 #pragma once
 
 #include "cuda/gemm/weight_formats.h"
 
 namespace quantops::cuda::gemm::sm80 {
 
-// Beyond this M, decoding the weights and calling cuBLAS is faster.
+// Beyond this M, decoding the weights and calling cuBLAS is faster than this kernel.
 inline constexpr int kLargestM = 128;
 // Of the cp.async pipeline. All but one are in flight.
 inline constexpr int kStages = 3;
@@ -13,7 +13,7 @@ inline constexpr int kStages = 3;
 // A K tile is four 16-byte vectors of a row's codes, which is 128 four-bit weights or 64 eight-bit ones.
 inline constexpr int kKTileVectors = 4, kKTileCodeBytes = 16 * kKTileVectors, kKTileScaleBytes = 8;
 // For each row and K tile: the scales, and for INT4 as much again for zero points.
-constexpr int side_bytes_of(Format format) {
+constexpr int scale_and_zero_point_bytes(Format format) {
   return format == Format::kInt4 ? 2 * kKTileScaleBytes : kKTileScaleBytes;
 }
 // Floats after each row of a warp's accumulators in shared memory, so that its writes meet no bank twice.
@@ -47,12 +47,12 @@ inline constexpr int kRowListBytes = 512;
 // Up to this many slots, each CTA looks through all the indices, and nothing is sorted.
 inline constexpr int kMostUnsortedSlots = 256;
 
-enum class Weights : uint8_t { kAny, kFourBit, kNvfp4, kEightBit };
+enum class Codes : uint8_t { kAny, kFourBit, kNvfp4, kEightBit };
 
 // A CTA is `warps_k` warps that split K, for each of `warps_n` warp tiles along N.
 struct TileRule {
   int largest_m;
-  Weights weights;
+  Codes codes;
   int least_n_per_sm;
   Tile tile;
   int warps_k, warps_n;
@@ -60,9 +60,9 @@ struct TileRule {
   bool evens_waves = false;
 
   constexpr bool takes(Format format) const {
-    if (weights == Weights::kAny) return true;
-    if (weights == Weights::kNvfp4) return format == Format::kNvfp4;
-    return (spec_of(format).codes_per_byte() == 2) == (weights == Weights::kFourBit);
+    if (codes == Codes::kAny) return true;
+    if (codes == Codes::kNvfp4) return format == Format::kNvfp4;
+    return (spec_of(format).codes_per_byte() == 2) == (codes == Codes::kFourBit);
   }
 };
 
@@ -70,21 +70,21 @@ struct TileRule {
 // warps share x instead. They were chosen by timing on an H100 80GB HBM3.
 inline constexpr TileRule kTileRules[] = {
     // clang-format off
-    // M  weights             N / SMs  tile          warps_k  warps_n
-    {8,   Weights::kFourBit,  33,      Tile::kM8N16,  4,      1},
-    {8,   Weights::kAny,      0,       Tile::kM8N16,  8,      1},
-    {16,  Weights::kNvfp4,    256,     Tile::kM16N16, 2,      2},
-    {16,  Weights::kNvfp4,    128,     Tile::kM16N16, 4,      2},
-    {16,  Weights::kNvfp4,    33,      Tile::kM16N16, 4,      1},
-    {16,  Weights::kNvfp4,    0,       Tile::kM16N16, 8,      2},
-    {16,  Weights::kFourBit,  256,     Tile::kM16N32, 2,      2},
-    {16,  Weights::kFourBit,  33,      Tile::kM16N32, 4,      1},
-    {16,  Weights::kEightBit, 128,     Tile::kM16N32, 4,      1},
-    {16,  Weights::kAny,      0,       Tile::kM16N32, 8,      1},
-    {32,  Weights::kAny,      256,     Tile::kM32N32, 2,      2},
-    {32,  Weights::kAny,      128,     Tile::kM32N32, 1,      2},
-    {128, Weights::kAny,      128,     Tile::kM64N32, 1,      8, true},
-    {128, Weights::kAny,      0,       Tile::kM32N32, 4,      4, true},
+    // M  codes             N / SMs  tile          warps_k  warps_n
+    {8,   Codes::kFourBit,  33,      Tile::kM8N16,  4,      1},
+    {8,   Codes::kAny,      0,       Tile::kM8N16,  8,      1},
+    {16,  Codes::kNvfp4,    256,     Tile::kM16N16, 2,      2},
+    {16,  Codes::kNvfp4,    128,     Tile::kM16N16, 4,      2},
+    {16,  Codes::kNvfp4,    33,      Tile::kM16N16, 4,      1},
+    {16,  Codes::kNvfp4,    0,       Tile::kM16N16, 8,      2},
+    {16,  Codes::kFourBit,  256,     Tile::kM16N32, 2,      2},
+    {16,  Codes::kFourBit,  33,      Tile::kM16N32, 4,      1},
+    {16,  Codes::kEightBit, 128,     Tile::kM16N32, 4,      1},
+    {16,  Codes::kAny,      0,       Tile::kM16N32, 8,      1},
+    {32,  Codes::kAny,      256,     Tile::kM32N32, 2,      2},
+    {32,  Codes::kAny,      128,     Tile::kM32N32, 1,      2},
+    {128, Codes::kAny,      128,     Tile::kM64N32, 1,      8, true},
+    {128, Codes::kAny,      0,       Tile::kM32N32, 4,      4, true},
     // clang-format on
 };
 

@@ -45,7 +45,7 @@ class FragmentWriter {
                                         uint32_t first_m, uint32_t end_m, uint32_t end_n,
                                         const uint32_t* slots = nullptr) const {
     if (n_ >= end_n) return;
-    const auto upper = epilogue.function_of(columns_[0]), lower = epilogue.function_of(columns_[1]);
+    const auto upper = epilogue.output_op(columns_[0]), lower = epilogue.output_op(columns_[1]);
     const uint32_t order = RowPair(threadIdx.x).is_swapped ? 0x1032 : 0x3210,
                    m = first_m + threadIdx.x % 4 * 2;
     const int rows_left = static_cast<int>(end_m - m);

@@ -34,7 +34,7 @@ __device__ __forceinline__ void consume(const Schedule& schedule, const ScaleSou
 }
 
 template <int TileM, class Weights>
-__global__ void __maxnreg__(moves_registers(TileM) ? 168 : 144)
+__global__ void __maxnreg__(uses_setmaxnreg(TileM) ? 168 : 144)
     wgmma_kernel(NextKernel next, const __grid_constant__ TensorMaps maps,
                  const __grid_constant__ Schedule schedule, const __grid_constant__ ScaleSource scales,
                  const __grid_constant__ Epilogue<typename Weights::Value> epilogue, float4* partials) {
@@ -53,10 +53,10 @@ __global__ void __maxnreg__(moves_registers(TileM) ? 168 : 144)
   // The shuffle shows the compiler that a warp takes one branch.
   const int producer_warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0) - kConsumerThreads / kWarpSize;
   if (producer_warp < 0) {
-    if constexpr (moves_registers(TileM)) ptx::setmaxnreg_inc<kConsumerRegisters>();
+    if constexpr (uses_setmaxnreg(TileM)) ptx::setmaxnreg_inc<kConsumerRegisters>();
     consume<TileM, Weights>(schedule, scales, epilogue, partials, pipeline);
   } else {
-    if constexpr (moves_registers(TileM)) ptx::setmaxnreg_dec<kProducerRegisters>();
+    if constexpr (uses_setmaxnreg(TileM)) ptx::setmaxnreg_dec<kProducerRegisters>();
     if (producer_warp > 0) {
       try_select(typename Weights::ScaleTypes{}, scales.dtype, [&]<class Scale>(Scale) {
         load_scales<kLayout, Weights, Scale>(schedule, scales, pipeline);

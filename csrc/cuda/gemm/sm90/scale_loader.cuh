@@ -61,7 +61,7 @@ __device__ __forceinline__ void load_scales(const Schedule& schedule, const Scal
   using Stored = typename Weights::template StoredScales<Scale>;
   constexpr int kRowWords = Layout.words_per_row(), kRowsAtOnce = kScaleThreads / kRowWords;
   constexpr int kRows = ceil_div(kTileN, kRowsAtOnce),
-                kKTiles = Weights::kIsInt4 && moves_registers(Layout.tile_m) ? 2 : 16 / kRowWords;
+                kKTiles = Weights::kIsInt4 && uses_setmaxnreg(Layout.tile_m) ? 2 : 16 / kRowWords;
   const uint32_t thread = threadIdx.x - (kThreads - kScaleThreads),
                  last_k = (schedule.k - 1) / Layout.kWordK * Layout.kWordK;
   const bool has_last_row = (kRows - 1) * kRowsAtOnce + thread / kRowWords < kTileN;

@@ -20,7 +20,7 @@ inline constexpr int kTileMs[] = {16, 32, 64, 96, 128, 160, 192, 256};
 // Large tiles take every register, and move most to the consumers. Small ones leave room for the next kernel
 // to start.
 inline constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
-constexpr bool moves_registers(int tile_m) { return tile_m >= 128; }
+constexpr bool uses_setmaxnreg(int tile_m) { return tile_m >= 128; }
 
 // A K tile is 64 bytes of a row's codes. A stage holds one: x in boxes of 64 columns, then the codes, then a
 // word for the scales of each 32 weights.
