@@ -132,6 +132,8 @@ def test_one_scale_for_each_expert_or_row(device, stored, shape):
 def test_stacks_with_any_strides(device, stored, tokens):
     grouped = grouped_gemm(stored, tokens, 2, 6, 160, 128, BF16, device, BF16)
     stacks = {name: tensor for name, tensor in grouped.inputs.items() if name in STACKED}
+    if stored == "nvfp4":
+        stacks["global_scale"] = data.noise((6, 160, 1), torch.float32, device).abs() + 100
 
     def rows_outermost(stack):
         return stack.transpose(0, 1).contiguous().transpose(0, 1)

@@ -38,6 +38,7 @@ def linear(
     )
     if global_scale is not None:
         is_promised = is_promised & (widen(global_scale).reshape(-1) >= SMALLEST_GLOBAL_SCALE)
-    has_nan = np.isnan(values).any(-1)[..., None] | np.isnan(weights).any(-1)
+    # An infinite scale decodes a zero code to NaN, but a kernel may scale a sum of several codes instead.
+    has_nan = np.isnan(values).any(-1)[..., None] | (np.isnan(weights).any(-1) & ~np.isinf(weights).any(-1))
     # This leaves out the bound's term in K, which only sums whose errors all have one sign need.
     return Bounded(true, max(float(info.eps), 2.0**-18) * size, is_promised | has_nan, x.dtype)

@@ -197,9 +197,15 @@ def test_views_are_written_in_place():
     ]
 
 
-# Swizzled scales are contiguous by definition.
+# Swizzled scales are contiguous by definition, and a GEMM's x and output have one stride.
 @pytest.mark.parametrize(
-    "sample", [s for s in SAMPLES if s.call().arguments.get("layout") != "swizzled_batched"], ids=str
+    "sample",
+    [
+        s
+        for s in SAMPLES
+        if s.call().arguments.get("layout") != "swizzled_batched" and s.operator != "expert_linear"
+    ],
+    ids=str,
 )
 def test_rows_with_two_strides_are_never_copied(sample):
     dense = sample.call(rows=16)

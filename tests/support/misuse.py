@@ -49,7 +49,7 @@ def bad_inputs(call):
         # The first input's shape and device are what the others are held to.
         if position > 0:
             yield name, torch.empty(tensor.shape, dtype=tensor.dtype, device=other_device(call.device))
-            if name not in ("expert_ids", "sorted_token_ids", "row_indices"):
+            if name not in ("expert_ids", "sorted_token_ids", "row_indices", "expert_indices"):
                 yield name, Guarded(_wrong_shape(tensor), tensor.dtype, call.device).tensor
 
 
