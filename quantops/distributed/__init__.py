@@ -3,12 +3,15 @@
 A call keeps the sharding of its first argument wherever the shards can be worked on independently, and
 gathers that argument along the other mesh dimensions. The result has the unsharded call's bytes either
 way. A plain tensor among the inputs counts as replicated.
+
+`linear` instead keeps the sharding of its weights, which the two styles here give to a layer.
 """
 
 from quantops.distributed.backward import register_backward_rules
 from quantops.distributed.dispatch import register_rules
+from quantops.distributed.styles import ColwiseParallel, RowwiseParallel
 
-__all__: list[str] = []
+__all__ = ["ColwiseParallel", "RowwiseParallel"]
 
 register_rules()
 register_backward_rules()

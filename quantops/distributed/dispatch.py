@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from quantops._registry import overloads, register_rule
 from quantops.distributed.cuts import PER_ROW, ROW_COUNTS, Call, shard_edges
+from quantops.distributed.linear import multiply_shards
+from quantops.distributed.shards import common_mesh, from_local, mesh_dims_along, shard_of
 
 _Operator = torch._ops.OpOverload
 _SORTED_ROWS = ("sorted_token_ids", "num_tokens_post_padded")
@@ -50,24 +52,6 @@ def _describe(operator: _Operator, arguments: dict[str, Any]) -> Call:
     return Call(operator.overloadpacket.__name__, values, results)
 
 
-def from_local(
-    local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], like: torch.Tensor
-) -> DTensor:
-    return DTensor.from_local(local, mesh, placements, shape=like.shape, stride=like.stride())
-
-
-def shard_of(tensor: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> torch.Tensor:
-    """This rank's part of `tensor` under `placements`: its own memory if it is placed so already."""
-    local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-    current = tensor.placements if isinstance(tensor, DTensor) else (Replicate(),) * mesh.ndim
-    if current == tuple(placements):
-        return local
-    # Collectives and padding take no 8-bit floats.
-    carrier = local.view(torch.uint8) if local.dtype.itemsize == 1 and local.dtype != torch.int8 else local
-    moved = from_local(carrier, mesh, current, tensor).redistribute(placements=placements).to_local()
-    return moved if carrier is local else moved.view(local.dtype)
-
-
 def _give_each_row_its_own(arguments: dict[str, Any], mesh: DeviceMesh) -> None:
     """Reshapes expert ids and per-row global scales to [..., 1], which shards as the rows do."""
     leading = next(iter(arguments.values())).shape[:-1]
@@ -102,17 +86,13 @@ def _fold_sorted_rows(arguments: dict[str, Any], mesh: DeviceMesh) -> None:
     arguments["expert_ids"] = expert_ids.where(is_used, -1)
 
 
-def _mesh_dims(placements: Sequence[Placement], dim: int) -> list[int]:
-    return [index for index, placement in enumerate(placements) if placement == Shard(dim)]
-
-
 def _place(call: Call, x: torch.Tensor, mesh: DeviceMesh) -> dict[str, list[Placement]]:
     """The placements that each tensor needs for the local calls to add up to the global one."""
     placed: dict[str, list[Placement]] = {
         name: [Replicate()] * mesh.ndim for name, value in call.values.items() if torch.is_tensor(value)
     }
     for dim in range(x.ndim):
-        mesh_dims = _mesh_dims(x.placements, dim) if isinstance(x, DTensor) else []
+        mesh_dims = mesh_dims_along(x, dim)
         cut = call.cut(dim, [mesh.size(index) for index in mesh_dims]) if mesh_dims else None
         for name, own_dim in (cut or {}).items():
             for index in mesh_dims:
@@ -121,21 +101,17 @@ def _place(call: Call, x: torch.Tensor, mesh: DeviceMesh) -> dict[str, list[Plac
 
 
 def _first_local_row(x: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> int:
-    mesh_dims = _mesh_dims(placements, x.ndim - 2)
+    mesh_dims = [index for index, placement in enumerate(placements) if placement == Shard(x.ndim - 2)]
     shard = 0
     for index in mesh_dims:
         shard = shard * mesh.size(index) + mesh.get_local_rank(index)
     return shard_edges(x.shape[-2], [mesh.size(index) for index in mesh_dims])[shard]
 
 
-def common_mesh(operator: _Operator, arguments: dict[str, Any]) -> DeviceMesh:
-    meshes = {name: value.device_mesh for name, value in arguments.items() if isinstance(value, DTensor)}
-    prefix, mesh = operator._schema.name, next(iter(meshes.values()))
-    for name, other in meshes.items():
-        if other != mesh:
-            raise RuntimeError(f"{prefix}: expected {name} to be on {mesh}, got {other}")
+def _check_buffers(operator: _Operator, arguments: dict[str, Any]) -> None:
+    prefix = operator._schema.name
     for name in _written(operator):
-        if name not in meshes:
+        if not isinstance(arguments[name], DTensor):
             raise RuntimeError(
                 f"{prefix}: expected {name} to be a DTensor like the other arguments, got a plain tensor"
             )
@@ -143,14 +119,25 @@ def common_mesh(operator: _Operator, arguments: dict[str, Any]) -> DeviceMesh:
             raise RuntimeError(
                 f"{prefix}: expected {name} to be sharded or replicated, got {arguments[name].placements}"
             )
-    return mesh
+
+
+def _run_linear(call: Call, arguments: dict[str, Any], mesh: DeviceMesh) -> torch.Tensor | None:
+    buffer = arguments.pop("output", None)
+    result = multiply_shards(arguments, mesh, call.values["output"])
+    if buffer is None:
+        return result
+    buffer.to_local().copy_(shard_of(result, mesh, buffer.placements))
+    return None
 
 
 @torch.no_grad()
 def _run(_: type, operator: _Operator, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     arguments = bind(operator, args, kwargs)
-    mesh = common_mesh(operator, arguments)
+    mesh = common_mesh(operator._schema.name, arguments)
+    _check_buffers(operator, arguments)
     call = _describe(operator, arguments)
+    if call.operator == "linear" and any(mesh_dims_along(arguments["q"], dim) for dim in range(2)):
+        return _run_linear(call, arguments, mesh)
     if any(map(call.follows_rows, (*PER_ROW, *_SORTED_ROWS))):
         _give_each_row_its_own(arguments, mesh)
         if _SORTED_ROWS[0] in arguments:

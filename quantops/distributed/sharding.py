@@ -126,6 +126,7 @@ SHARDINGS: dict[str, Callable[[Arguments], Sharding]] = {
     "hadamard_transform": lambda given: Sharding(block=given["size"]),
     "layer_norm": lambda _: _WHOLE_ROWS,
     "layer_norm_quantize": lambda given: _formatted(_WHOLE_ROWS, given),
+    # For replicated weights. Sharded ones decide the placements themselves, in linear.py.
     "linear": lambda _: replace(_WHOLE_ROWS, whole=("q", "scale", "global_scale", "bias", "zero_point")),
     "per_token_group_quant": _per_token,
     "per_token_group_quant_8bit": lambda given: Sharding(scale="output_s", group_size=given["group_size"]),

@@ -11,6 +11,7 @@ from quantops._quantized import Quantized
 from quantops.nn.saving import refuse_if_saving_pretrained
 from quantops.nn.stored import STORED, StoredParameter
 from quantops.nn.weight import QuantizedWeight, autocast, refuse_write
+from quantops.ops.linear import is_dtensor, linear_on_dtensors
 
 
 def _check_not_cast(q: Tensor, scale: Tensor, q_dtype: torch.dtype, scale_dtype: torch.dtype) -> None:
@@ -22,6 +23,16 @@ def _check_not_cast(q: Tensor, scale: Tensor, q_dtype: torch.dtype, scale_dtype:
             f"quantops.nn.Linear: q and scale were cast from {q_dtype} and {scale_dtype} to {q.dtype} and "
             f"{scale.dtype}, which changes the weight. Load the state without a dtype, and then call "
             "model.to(dtype)."
+        )
+
+
+def _check_can_shard(parameter: Any, global_scale: Tensor | None) -> None:
+    """torch's ColwiseParallel shards one parameter after another, and would fail halfway on a scalar."""
+    is_scalar = global_scale is not None and global_scale.ndim == 0 and not is_dtensor(global_scale)
+    if is_scalar and any(placement.is_shard() for placement in parameter.placements):
+        raise RuntimeError(
+            "quantops.nn.Linear: global_scale is a scalar, which has to be replicated before another "
+            "parameter is sharded. Use ColwiseParallel or RowwiseParallel from quantops.distributed."
         )
 
 
@@ -101,6 +112,10 @@ class Linear(torch.nn.Linear):
             q, scale, global_scale, zero_point, bias = self._tensors()
         _check_not_cast(q, scale, self.q_dtype, self.scale_dtype)
         x, cast_bias = autocast(input, bias)
+        if not torch.jit.is_scripting() and is_dtensor(q):
+            return linear_on_dtensors(
+                x, q, scale, self.format, self.group_size, global_scale, cast_bias, self.tile_rows, zero_point
+            )
         return torch.ops.quantops.linear(
             x,
             q,
@@ -141,6 +156,8 @@ class Linear(torch.nn.Linear):
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         if name == "weight":
             refuse_write()
+        if is_dtensor(param):
+            _check_can_shard(param, self._parameters["global_scale"])
         super().register_parameter(name, param)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -189,9 +206,10 @@ class Linear(torch.nn.Linear):
                 )
         if scale_dtype != self.scale_dtype:
             self._parameters["scale"], self.scale_dtype = (
-                StoredParameter(self.scale.to(scale_dtype)),
+                Parameter(self.scale.to(scale_dtype), False),
                 scale_dtype,
             )
+            self._mark_stored()
         super()._load_from_state_dict(state_dict, prefix, *others)
         self._mark_stored()
 

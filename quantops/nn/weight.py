@@ -10,6 +10,7 @@ from typing_extensions import Self
 
 from quantops._quantized import Quantized
 from quantops.nn.stored import STORED
+from quantops.ops.linear import is_dtensor, linear_on_dtensors
 from quantops.ops.names import Format
 
 
@@ -17,7 +18,8 @@ def refuse_write() -> NoReturn:
     raise RuntimeError(
         "quantops.nn.Linear: the weight is quantized, and cannot be written to or trained. Make the change "
         "(such as merging an adapter) in the float model before quantize_linears, or name the layer in its "
-        "skip. For a float layer, copy layer.weight.dequantize() into a torch.nn.Linear."
+        "skip. For a float layer, copy layer.weight.dequantize() into a torch.nn.Linear. To shard the layer, "
+        "use ColwiseParallel or RowwiseParallel from quantops.distributed."
     )
 
 
@@ -259,14 +261,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
             x, weight._read() if isinstance(weight, DecodedView) else weight, bias
         )
     x, bias = autocast(x, bias)
-    return torch.ops.quantops.linear(
-        x,
-        weight.q,
-        weight.scale,
-        weight.format,
-        weight.group_size,
-        weight.global_scale,
-        bias,
-        weight.tile_rows,
-        zero_point=weight.zero_point,
-    )
+    stored = weight.q, weight.scale, weight.format, weight.group_size, weight.global_scale
+    if is_dtensor(weight.q):
+        return linear_on_dtensors(x, *stored, bias, weight.tile_rows, weight.zero_point)
+    return torch.ops.quantops.linear(x, *stored, bias, weight.tile_rows, zero_point=weight.zero_point)

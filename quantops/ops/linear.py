@@ -1,10 +1,25 @@
 """The product of activations and weights that stay quantized."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from quantops.ops.checks import check_global_scale
 from quantops.ops.names import Format
+
+
+def is_dtensor(tensor: Tensor | None) -> bool:
+    """By name, because importing DTensor is slow, and some builds of torch do not have it."""
+    return type(tensor).__name__ == "DTensor"
+
+
+def linear_on_dtensors(*values: Any) -> Tensor:
+    """Takes all of `linear`'s arguments. The operator's own backward pass would gather large weights."""
+    from quantops.distributed.linear import sharded_linear
+
+    names = ("x", "q", "scale", "format", "group_size", "global_scale", "bias", "tile_rows", "zero_point")
+    return sharded_linear(dict(zip(names, values, strict=True)))
 
 
 def linear(
@@ -32,6 +47,8 @@ def linear(
     torch.Size([4, 10])
     """
     check_global_scale("linear", format, global_scale)
+    if not torch.jit.is_scripting() and is_dtensor(q):
+        return linear_on_dtensors(x, q, scale, format, group_size, global_scale, bias, tile_rows, zero_point)
     return torch.ops.quantops.linear(
         x, q, scale, format, group_size, global_scale, bias, tile_rows, zero_point=zero_point
     )

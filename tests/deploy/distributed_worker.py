@@ -23,7 +23,8 @@ from torch.fx.experimental import _config as shape_config
 
 import quantops.distributed
 from quantops.distributed.sharding import SHARDINGS
-from tests.support.asserts import assert_same_results
+from tests.deploy.tensor_parallel import tensor_parallel_checks
+from tests.support.asserts import assert_same_results, relative_error
 from tests.support.calls import MUTATING, as_tuple
 from tests.support.catalog import DIFFERENTIABLE, FIRST_SAMPLES, ROTARY, SAMPLES, samples_of
 from tests.support.convert import as_bits
@@ -69,6 +70,8 @@ def distribute(tensor, mesh, placement):
 def gather(tensor):
     """Joins the shards without DTensor's help."""
     (placement,) = tensor.placements
+    if placement.is_partial():
+        return gather(tensor.redistribute(placements=[Replicate()]))
     shards = [None] * dist.get_world_size()
     dist.all_gather_object(shards, as_bits(tensor.to_local()).cpu().numpy())
     shards = [torch.from_numpy(shard) for shard in shards]
@@ -108,13 +111,20 @@ def run(call):
     return call.arguments["output_q"], call.arguments["output_s"]
 
 
+def assert_same_or_summed(call, results, expected):
+    """Only `linear` may add up rounded terms, when its weights are sharded by column."""
+    if call.operator != "linear" or not call.arguments["q"].placements[0].is_shard(1):
+        return assert_same_results(results, expected)
+    assert relative_error(results[0], expected[0].cpu()) < torch.finfo(torch.bfloat16).eps
+
+
 def check_sharded(mesh, sample, dim, rows, width=256):
     """Returns how many collectives the call needed."""
     call = sample.call(mesh.device_type, rows=rows, width=width)
     sharded = shard_along(call, mesh, dim % call.args[0].ndim)
     with CommDebugMode() as communication:
         results = run(sharded)
-    assert_same_results([gather(result) for result in results], call.run())
+    assert_same_or_summed(sharded, [gather(result) for result in results], call.run())
     return communication.get_total_counts()
 
 
@@ -133,7 +143,7 @@ def check_mixed_placements(mesh, sample, shift):
     sharded.run_out(buffers)
     assert [buffer._version - 1 for buffer in buffers] == versions
     call.run_out(expected)
-    assert_same_results([gather(buffer) for buffer in buffers], expected)
+    assert_same_or_summed(sharded, [gather(buffer) for buffer in buffers], expected)
 
 
 def check_rotation(mesh, sample, dim, heads):
@@ -357,7 +367,7 @@ def placement_checks():
         yield check.__name__, check
 
 
-CHECKS = {"placements": placement_checks, "dynamic_sizes": dynamic_size_checks}
+CHECKS = {"placements": placement_checks, "dynamic_sizes": dynamic_size_checks, "tensor_parallel": tensor_parallel_checks}
 
 
 def main(checks, folder, device, ranks, rank):

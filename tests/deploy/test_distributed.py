@@ -80,6 +80,11 @@ def test_every_operator_under_every_placement(tmp_path, device_type, ranks):
         assert ranks == 1 or outcomes["rows dynamic_quantize_symmetric-tensor"]["collectives"] > 0
 
 
+@each_backend
+def test_tensor_parallel_layers(tmp_path, device_type, ranks):
+    assert all(run_ranks("tensor_parallel", tmp_path, device_type, ranks))
+
+
 @pytest.mark.slow
 @each_backend
 def test_one_compilation_serves_every_size_of_shard(tmp_path, device_type, ranks):
