@@ -112,7 +112,7 @@ def _check_buffers(operator: _Operator, arguments: dict[str, Any]) -> None:
     prefix = operator._schema.name
     for name in _written(operator):
         if not isinstance(arguments[name], DTensor):
-            raise RuntimeError(
+            raise RuntimeError(  # noqa: TRY004 (every operator's refusals have this type)
                 f"{prefix}: expected {name} to be a DTensor like the other arguments, got a plain tensor"
             )
         if any(placement.is_partial() for placement in arguments[name].placements):

@@ -79,7 +79,9 @@ def multiply_shards(arguments: dict[str, Any], mesh: DeviceMesh, like: Tensor) -
         if name != "bias":
             local[name] = shard_of(tensor, mesh, placements)
             continue
-        bias = _differentiable_shard(tensor, mesh, placements, [index for over, _ in tokens for index in over])
+        bias = _differentiable_shard(
+            tensor, mesh, placements, [index for over, _ in tokens for index in over]
+        )
         is_first = all(mesh.get_local_rank(index) == 0 for index in columns)
         local[name] = bias if is_first else _LeftOut.apply(bias)
 

@@ -24,7 +24,9 @@ def shard_of(tensor: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placem
     current = tensor.placements if isinstance(tensor, DTensor) else (Replicate(),) * mesh.ndim
     if current == tuple(placements):
         return local
-    moved = from_local(as_carrier(local), mesh, current, tensor).redistribute(placements=placements).to_local()
+    moved = (
+        from_local(as_carrier(local), mesh, current, tensor).redistribute(placements=placements).to_local()
+    )
     return moved if moved.dtype == local.dtype else moved.view(local.dtype)
 
 

@@ -12,7 +12,7 @@ from quantops.nn.stored import STORED
 
 def _shard_layer(layer: Linear, mesh: DeviceMesh, dim: int, source_rank: int | None) -> None:
     if isinstance(layer.q, DTensor):
-        raise RuntimeError("quantops.distributed: expected a layer that is whole, got one that holds DTensors")
+        raise TypeError("quantops.distributed: expected a layer that is whole, got one that holds DTensors")
     names = (*STORED, "bias", "format", "group_size", "tile_rows")
     cuts = WeightCuts({name: getattr(layer, name) for name in names})
     if obstacle := cuts.obstacle(dim, [mesh.size()]):

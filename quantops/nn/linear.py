@@ -112,10 +112,19 @@ class Linear(torch.nn.Linear):
             q, scale, global_scale, zero_point, bias = self._tensors()
         _check_not_cast(q, scale, self.q_dtype, self.scale_dtype)
         x, cast_bias = autocast(input, bias)
-        if not torch.jit.is_scripting() and is_dtensor(q):
-            return linear_on_dtensors(
-                x, q, scale, self.format, self.group_size, global_scale, cast_bias, self.tile_rows, zero_point
-            )
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a branch of its own)
+            if is_dtensor(q):
+                return linear_on_dtensors(
+                    x,
+                    q,
+                    scale,
+                    self.format,
+                    self.group_size,
+                    global_scale,
+                    cast_bias,
+                    self.tile_rows,
+                    zero_point,
+                )
         return torch.ops.quantops.linear(
             x,
             q,

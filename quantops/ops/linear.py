@@ -47,8 +47,11 @@ def linear(
     torch.Size([4, 10])
     """
     check_global_scale("linear", format, global_scale)
-    if not torch.jit.is_scripting() and is_dtensor(q):
-        return linear_on_dtensors(x, q, scale, format, group_size, global_scale, bias, tile_rows, zero_point)
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a branch of its own)
+        if is_dtensor(q):
+            return linear_on_dtensors(
+                x, q, scale, format, group_size, global_scale, bias, tile_rows, zero_point
+            )
     return torch.ops.quantops.linear(
         x, q, scale, format, group_size, global_scale, bias, tile_rows, zero_point=zero_point
     )

@@ -111,9 +111,9 @@ def run(call):
     return call.arguments["output_q"], call.arguments["output_s"]
 
 
-def assert_same_or_summed(call, results, expected):
-    """Only `linear` may add up rounded terms, when its weights are sharded by column."""
-    if call.operator != "linear" or not call.arguments["q"].placements[0].is_shard(1):
+def assert_as_unsharded(call, results, expected):
+    """The last bits of `linear` follow the number of rows, and how its columns are sharded."""
+    if call.operator != "linear":
         return assert_same_results(results, expected)
     assert relative_error(results[0], expected[0].cpu()) < torch.finfo(torch.bfloat16).eps
 
@@ -124,7 +124,7 @@ def check_sharded(mesh, sample, dim, rows, width=256):
     sharded = shard_along(call, mesh, dim % call.args[0].ndim)
     with CommDebugMode() as communication:
         results = run(sharded)
-    assert_same_or_summed(sharded, [gather(result) for result in results], call.run())
+    assert_as_unsharded(call, [gather(result) for result in results], call.run())
     return communication.get_total_counts()
 
 
@@ -143,7 +143,7 @@ def check_mixed_placements(mesh, sample, shift):
     sharded.run_out(buffers)
     assert [buffer._version - 1 for buffer in buffers] == versions
     call.run_out(expected)
-    assert_same_or_summed(sharded, [gather(buffer) for buffer in buffers], expected)
+    assert_as_unsharded(call, [gather(buffer) for buffer in buffers], expected)
 
 
 def check_rotation(mesh, sample, dim, heads):
@@ -262,10 +262,10 @@ def check_dynamic_sizes(mesh, sample, dim, shapes):
         buffers = [distribute(tensor, mesh, each) for tensor, each in zip(expected, placements, strict=True)]
         results = compiled(sharded.args, sharded.kwargs, dict(zip(call.result_names, buffers, strict=True)))
         call.run_out(expected)
-        assert_same_results([gather(buffer) for buffer in buffers], expected)
+        assert_as_unsharded(call, [gather(buffer) for buffer in buffers], expected)
         if sample.operator not in MUTATING:
             assert [result.placements[0] for result in results] == placements
-            assert_same_results([gather(result) for result in results], call.run())
+            assert_as_unsharded(call, [gather(result) for result in results], call.run())
 
 
 def check_rows_that_become_dynamic(mesh):
@@ -367,7 +367,11 @@ def placement_checks():
         yield check.__name__, check
 
 
-CHECKS = {"placements": placement_checks, "dynamic_sizes": dynamic_size_checks, "tensor_parallel": tensor_parallel_checks}
+CHECKS = {
+    "placements": placement_checks,
+    "dynamic_sizes": dynamic_size_checks,
+    "tensor_parallel": tensor_parallel_checks,
+}
 
 
 def main(checks, folder, device, ranks, rank):

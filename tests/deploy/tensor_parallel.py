@@ -158,7 +158,10 @@ def check_cut_through_scales(mesh, kind, rows, columns, dim, message):
 def check_uneven_shards(mesh):
     for kind, rows, columns, dim in ("nvfp4", 7, 64, 0), ("fp8 tiles", 255, 64, 0), ("int8", 4, 255, 1):
         layer = layer_of(kind, rows, columns, mesh.device_type)
-        x, stored = noise((3, columns), torch.float32, mesh.device_type), sharded_by_hand(layer, mesh, [Shard(dim)])
+        x, stored = (
+            noise((3, columns), torch.float32, mesh.device_type),
+            sharded_by_hand(layer, mesh, [Shard(dim)]),
+        )
         with all_reduces(0):
             output = quantops.linear(x, *stored, layer.bias, layer.tile_rows)
         assert_close(output, layer(x))
@@ -171,7 +174,12 @@ def check_two_mesh_dimensions(line):
     true = torch.autograd.grad(expected, (x, layer.bias), expected)
     for shape in ((1, line.size()), (line.size(), 1)):
         mesh = init_device_mesh(line.device_type, shape)
-        for placements in [Shard(0), Shard(1)], [Shard(1), Shard(1)], [Replicate(), Shard(1)], [Replicate(), Shard(0)]:
+        for placements in (
+            [Shard(0), Shard(1)],
+            [Shard(1), Shard(1)],
+            [Replicate(), Shard(1)],
+            [Replicate(), Shard(0)],
+        ):
             ours = distribute_tensor(x.detach(), mesh, [Shard(0), Replicate()]).requires_grad_()
             stored = sharded_by_hand(layer, mesh, placements)
             output = quantops.linear(ours, *stored, layer.bias, 1, layer.zero_point).full_tensor()
@@ -203,7 +211,9 @@ def check_torch_styles(mesh):
 
 def check_float_layers(mesh):
     torch.manual_seed(0)
-    whole = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 8)).to(mesh.device_type)
+    whole = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 8)).to(
+        mesh.device_type
+    )
     check_matches(parallelized(whole, mesh), whole, noise((3, 8), torch.float32, mesh.device_type))
 
 
