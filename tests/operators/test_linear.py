@@ -145,6 +145,48 @@ def test_sums_are_float32_whatever_torch_allows(device, dtype):
         flags.allow_fp16_accumulation = before[1]
 
 
+@pytest.mark.parametrize("dtype", data.FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("tokens", [2, 200])
+def test_autocast_changes_nothing(device, dtype, tokens):
+    linear = product("fp8", tokens, 48, 512, dtype, device, torch.float32)
+    with torch.autocast(device):
+        (under_autocast,) = linear.run()
+    assert_same_bytes(under_autocast, linear.run()[0])
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(2, 8), (30, 1), (30, 8), (200, 300)])
+def test_bfloat16_is_rounded_once_after_all_of_a_float32_bias(device, tokens, rows):
+    x = torch.ones(tokens, 4128, dtype=torch.bfloat16, device=device)
+    q, scale = quantops.quantize_groups(torch.ones(rows, 4128, device=device), "mxfp4")
+    x[:, 0] = 2  # so that the sum is not a bfloat16
+    expected = (torch.arange(rows, device=device) % 100 + 1) / 2048
+    output = quantops.linear(x, q, scale, "mxfp4", bias=expected - 4129)
+    assert torch.equal(output.float(), expected.expand(tokens, -1))
+
+
+@pytest.mark.parametrize("bias_dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("tokens", [2, 200])
+def test_a_bias_that_is_not_finite_reaches_only_its_column(device, bias_dtype, tokens):
+    linear = product("int4", tokens, 40, 256, torch.bfloat16, device, bias_dtype)
+    (expected,), special = linear.run(), torch.tensor([torch.inf, -torch.inf, torch.nan], device=device)
+    linear.arguments["bias"][:3], expected[:, :3] = special, special
+    torch.testing.assert_close(linear.run()[0], expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_bfloat16_on_a_cpu_without_onednn(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    check_bound(product("nvfp4", 40, 48, 512, torch.bfloat16, "cpu", torch.float32))
+
+
+@pytest.mark.slow
+def test_more_tokens_than_the_cpu_copies_at_once():
+    linear = product("mxfp4", 3, 5, 4096, torch.bfloat16, "cpu", torch.float32)
+    few = linear.arguments["x"]
+    (output,), (expected,) = linear.replace(x=few.repeat(5500, 1)).run(), linear.run()
+    for part in output[:3], output[-3:]:
+        assert relative_error(part, expected) < 2**-7
+
+
 @pytest.mark.parametrize(("tokens", "rows"), [(100, 191), (100, 192), (200, 192), (2048, 2048)])
 def test_a_bias_beyond_float16_can_cancel_a_sum(device, tokens, rows):
     x = torch.full((tokens, 1088), 2.0**13, dtype=torch.float16, device=device)

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "cpu/loops/convert.h"
+#include "cpu/loops/decode.h"
 #include "cpu/loops/parallel.h"
 #include "cpu/loops/producers.h"
 #include "cpu/loops/vectors.h"
@@ -42,6 +43,7 @@ void quantize_static_run(const Job& job, const sinks::QuantizeStatic& sink, Run 
 }  // namespace
 
 void store(const Job& job, const sinks::Store& sink, Runtime& runtime) {
+  if (try_decode(job, sink, runtime)) return;
   const auto store_run = [&](Run run) {
     char* row = sink.output.at(run.row);
     if (job.mask.skips(run.row)) {

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/bfloat16_products.h"
 #include "cpu/loops/convert.h"
 #include "cpu/loops/parallel.h"
 #include "cpu/loops/vectors.h"
@@ -13,14 +14,19 @@
 namespace quantops::cpu::QUANTOPS_ISA {
 namespace {
 
-// Beyond this, decoding and the framework's GEMM are faster.
-constexpr int64_t kLargestM = 4 * kLanes;
 constexpr int64_t kMostScratchBytes = 256'000'000;
 constexpr int kTokensAtOnce = 4;
 // Rows that stay in L2 while every token passes.
 constexpr int64_t kRowsAtOnce = 32;
 // Sums start afresh after this many steps, which keeps their rounding errors small.
 constexpr int64_t kStepsInASum = 16;
+
+// Beyond this, decoding and the framework's GEMM were measured to be faster.
+int64_t largest_m(const Gemm& gemm) {
+  const bool has_nibbles = bits_of(gemm.weights.element) == 4;
+  if (gemm.dtype == DType::kBF16 && has_bfloat16_products()) return has_nibbles ? 8 : 4;
+  return has_nibbles ? kLanes + 8 : kLanes;
+}
 
 // Only an index's lowest bits count.
 QUANTOPS_INLINE Floats look_up(Floats table, Words indices) { return __builtin_shuffle(table, indices); }
@@ -191,7 +197,7 @@ void multiply(const Gemm& gemm, Runtime& runtime) {
 }  // namespace
 
 bool try_run(const Gemm& gemm, Runtime& runtime) {
-  if (gemm.m > kLargestM || gemm.m * round_up(gemm.k, 8 * kLanes) * 4 > kMostScratchBytes ||
+  if (gemm.m > largest_m(gemm) || gemm.m * round_up(gemm.k, 8 * kLanes) * 4 > kMostScratchBytes ||
       !group_shift(gemm.weights, gemm.k))
     return false;
   if (runtime.is_logging)
