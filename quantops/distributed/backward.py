@@ -8,7 +8,8 @@ from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from quantops._registry import register_rule
-from quantops.distributed.dispatch import as_tuple, bind, common_mesh, from_local, shard_of
+from quantops.distributed.dispatch import as_tuple, bind
+from quantops.distributed.shards import common_mesh, from_local, shard_of
 
 _PER_COLUMN = ("weight", "bias")
 
@@ -34,7 +35,7 @@ def _splits_into_pairs(x: DTensor) -> bool:
 @torch.no_grad()
 def _run(_: type, operator: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     arguments = bind(operator, args, kwargs)
-    mesh = common_mesh(operator, arguments)
+    mesh = common_mesh(operator._schema.name, arguments)
     rows = _placements_of_rows(operator.overloadpacket.__name__, arguments, mesh.ndim)
     whole: list[Placement] = [Replicate()] * mesh.ndim
     columns = Shard(arguments["x"].ndim - 1)
