@@ -1,7 +1,9 @@
 """A quantized tensor: codes, and all that a decoder needs beside them."""
 
+import math
+import operator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -23,14 +25,16 @@ _TENSORS = ("q", "scale", "global_scale", "zero_point")
 
 
 def _global_scale_of(x: Tensor) -> Tensor:
-    """That of the finite groups, so that a NaN or Inf marks only its own."""
+    """That of the finite groups, so that a NaN or Inf marks only its own. A stack gets `[E, 1, 1]`."""
+    shape = (x.shape[0], 1, 1) if x.dim() == 3 else ()
     if x.numel() == 0:
-        return x.new_ones((), dtype=torch.float32)
-    rows, size = x.reshape(-1, x.shape[-1]), _FORMATS["nvfp4"].group_size
-    whole = rows.shape[1] // size
-    parts = rows[:, : whole * size].unflatten(1, (whole, size)), rows[:, whole * size :]
+        return x.new_ones(shape, dtype=torch.float32)
+    rows, size = x if x.dim() == 3 else x.reshape(1, -1, x.shape[-1]), _FORMATS["nvfp4"].group_size
+    whole = rows.shape[-1] // size
+    parts = rows[..., : whole * size].reshape(len(rows), -1, size), rows[..., whole * size :]
     scales = (torch.ops.quantops.calculate_nvfp4_global_scale(part) for part in parts if part.numel())
-    return torch.stack([each.nan_to_num_(torch.finfo(torch.float32).max).amin() for each in scales]).amin()
+    least = [each.nan_to_num_(torch.finfo(torch.float32).max).amin((1, 2)) for each in scales]
+    return torch.stack(least).amin(0).view(shape)
 
 
 def _tile_cols(group_size: int, width: int) -> int:
@@ -63,6 +67,36 @@ class Quantized:
     def device(self) -> torch.device:
         return self.q.device
 
+    def __getitem__(self, index: SupportsIndex | slice) -> "Quantized":
+        """One matrix of a stack, or a range of them. In layout "row", its tensors are views."""
+        if self.q.dim() < 3:
+            raise RuntimeError(
+                f"quantops.Quantized: expected a stack of [E, N, K] to index, got {list(self.shape)}"
+            )
+        if not isinstance(index, slice | SupportsIndex):
+            raise TypeError(f"quantops.Quantized: expected an integer or a slice, got {type(index).__name__}")
+        if self.layout != "row":
+            return self.to_layout("row")[index].to_layout(self.layout)
+        chosen = index if isinstance(index, slice) else operator.index(index)
+        rows = self.q.shape[:-1]
+        groups = -(-self.shape[-1] // _tile_cols(self.group_size, self.shape[-1]))
+
+        def part(tensor: Tensor, columns: int) -> Tensor:
+            """Decoders also take tensors that are flat, or that the matrices share."""
+            if self.tile_rows == 1 and tensor.numel() == math.prod(rows) * columns:
+                return tensor.reshape(*rows, columns)[chosen]
+            if tensor.dim() < self.q.dim():
+                return tensor
+            return tensor.expand(rows[0], *tensor.shape[1:])[chosen]
+
+        return replace(
+            self,
+            q=self.q[chosen],
+            scale=part(self.scale, groups),
+            global_scale=None if self.global_scale is None else part(self.global_scale, 1),
+            zero_point=None if self.zero_point is None else part(self.zero_point, groups),
+        )
+
     @classmethod
     def from_float(
         cls,
@@ -74,7 +108,10 @@ class Quantized:
         global_scale: Tensor | None = None,
         tile_rows: int = 1,
     ) -> "Quantized":
-        """Quantize `x`. For "nvfp4", the global scale is that of the whole tensor unless one is given."""
+        """Quantize `x`. For "nvfp4", the global scale is that of the whole tensor unless one is given.
+
+        A stack of `[E, N, K]` gets one for each of its `E` matrices.
+        """
         if tile_rows == 1:
             if format == "nvfp4" and global_scale is None:
                 global_scale = _global_scale_of(x)
@@ -114,7 +151,7 @@ class Quantized:
             ),
             global_scale=None
             if like.global_scale is None
-            else torch.ones((), dtype=torch.float32, device=device),
+            else torch.ones(like.global_scale.shape, dtype=torch.float32, device=device),
         )
 
     @classmethod

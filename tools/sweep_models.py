@@ -9,13 +9,13 @@ import copy
 import sys
 import warnings
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 import quantops
 from tests.support.asserts import relative_error
-from tests.support.tiny_models import causal_families, logits, tiny_model
+from tests.support.tiny_models import causal_families, logits, tiny_model, with_decoded_weights
 
 ROUNDING_ERROR = 1e-4  # float32 sums in another order; INT8 itself costs about 1e-2
 
@@ -27,14 +27,6 @@ class Outcome(NamedTuple):
 
 def described(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
-
-
-def with_decoded_weights(model: Any, names: list[str]) -> Any:
-    for layer in {model.get_submodule(name) for name in names}:
-        is_transposed = not isinstance(layer, torch.nn.Linear)
-        weight = layer.weight.detach().T if is_transposed else layer.weight.detach()
-        weight.copy_(quantops.Quantized.from_float(weight, "int8").dequantize())
-    return model
 
 
 def check(family: str, device: str = "cpu") -> Outcome:
@@ -55,7 +47,7 @@ def check(family: str, device: str = "cpu") -> Outcome:
         return Outcome("refused" if is_unchanged else "WRONG", described(error))
 
     actual = logits(model)
-    excess = relative_error(actual, logits(with_decoded_weights(plain, names)))
+    excess = relative_error(actual, logits(with_decoded_weights(plain, names, "int8")))
     detail = (
         f"{len(names)} layers, error {relative_error(actual, expected):.1e}, beyond quantization {excess:.1e}"
     )

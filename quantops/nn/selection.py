@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from quantops.nn.linear import Linear
+from quantops.nn import stacked
+from quantops.nn.module import QuantizedModule
 
+_WEIGHTS = ("weight", *stacked.MATRICES)
 _WRAPPED_BY_PEFT = ("base_layer", "base_model", "model", "original_module")
 _HOOKS_THAT_MAY_TOUCH_THE_WEIGHT = (
     "_forward_pre_hooks",
@@ -53,12 +55,12 @@ def _tied(model: Module) -> Iterator[Module]:
     """The modules that share a parameter with another."""
     owners = Counter(_memory_of(each) for module in model.modules() for each in module.parameters(False))
     for module in model.modules():
-        weight = dict(module.named_parameters(recurse=False)).get("weight")
-        if weight is not None and owners[_memory_of(weight)] > 1:
+        weights = (each for name, each in module.named_parameters(recurse=False) if name in _WEIGHTS)
+        if any(owners[_memory_of(weight)] > 1 for weight in weights):
             yield module
         # A skeleton may have lost its ties, but transformers' models list them.
         for pair in vars(module).get("all_tied_weights_keys", {}).items():
-            names = [name.removesuffix(".weight") for name in pair if name.endswith(".weight")]
+            names = [name.rpartition(".")[0] for name in pair if name.rpartition(".")[2] in _WEIGHTS]
             for name, child in module.named_modules(remove_duplicate=False):
                 if name in names and any(each.is_meta for each in child.parameters()):
                     yield child
@@ -79,18 +81,25 @@ def _has_own_forward(layer: Module) -> bool:
     return forward is not None and getattr(forward, "__func__", None) is not type(layer).forward
 
 
-def _obstacle(module: Module, tied: set[Module]) -> str | None:
-    """Why a quantized layer might not compute what this module does."""
+def _linear_obstacle(module: Module) -> str | None:
     if not (isinstance(module, torch.nn.Linear) or is_conv1d(module)):
         return f"{type(module).__name__} is not a linear layer"
     if set(module._parameters) - {"bias"} != {"weight"} or module._buffers or module._modules:
         return "the layer has more than a weight and a bias, as under weight_norm or pruning"
     if type(module) is not torch.nn.Linear and not is_conv1d(module):
         return f"{type(module).__name__} is a subclass of Linear"
+    return None
+
+
+def _obstacle(module: Module, tied: set[Module]) -> str | None:
+    """Why a quantized layer might not compute what this module does."""
+    if obstacle := stacked.obstacle(module) if stacked.holds_experts(module) else _linear_obstacle(module):
+        return obstacle
     if _has_own_forward(module) or any(getattr(module, name) for name in _HOOKS_THAT_MAY_TOUCH_THE_WEIGHT):
         return "the layer has a pre-hook, a state hook or a forward of its own"
-    if type(module.weight.data) is not Tensor:
-        return f"the weight is a {type(module.weight.data).__name__}"
+    for name, weight in module.named_parameters(recurse=False):
+        if name in _WEIGHTS and type(weight.data) is not Tensor:
+            return f"the weight is a {type(weight.data).__name__}"
     return "the weight is shared with another module" if module in tied else None
 
 
@@ -111,6 +120,12 @@ class Selection:
         tied = set(_tied(model))
         excluded = {*_adapters(model), *(module for name, module in modules.items() if is_skipped(name))}
         obstacles = {module: _obstacle(module, tied) for module in modules.values() if module not in excluded}
+        for name, module in modules.items():
+            if module in obstacles and stacked.holds_experts(module):
+                if any(is_skipped(f"{name}.{matrix}") for matrix in stacked.MATRICES):
+                    obstacles[module] = "skip names the experts' other matrix"
+                elif name.endswith("base_layer"):
+                    obstacles[module] = "peft adds an adapter to the experts' float weights"
         self.names = [name for name, module in modules.items() if obstacles.get(module, "") is None]
 
         # Counts of matrix elements, by the reason that they stay float, which is None for the quantized ones.
@@ -119,8 +134,8 @@ class Selection:
         uncounted = excluded | set(_heads_and_embeddings(model))
         seen = {_memory_of(each) for module in uncounted for each in module.parameters(False)}
         for prefix, module in model.named_modules():
-            if isinstance(module, Linear) and module not in uncounted:
-                self._elements[None] += module.in_features * module.out_features
+            if isinstance(module, QuantizedModule) and module not in uncounted:
+                self._elements[None] += module.weight.numel()
                 continue
             for name, parameter in module.named_parameters(prefix, recurse=False):
                 is_matrix = not torch.nn.parameter.is_lazy(parameter) and parameter.dim() >= 2

@@ -1,6 +1,6 @@
 """Putting quantized layers in the place of a model's float ones."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -8,15 +8,19 @@ from torch import Tensor
 from torch.nn import Module, TransformerEncoder
 
 from quantops._quantized import Quantized
+from quantops.nn import stacked
 from quantops.nn.linear import Linear
 from quantops.nn.saving import guard_save_pretrained
 from quantops.nn.selection import Selection, is_conv1d
 from quantops.ops.names import Format, ScaleRule
 
 
-def _matrix_of(layer: Any) -> Tensor:
+def _matrices_of(layer: Any) -> list[Tensor]:
+    """Views of its weights as `[..., N, K]`."""
+    if stacked.holds_experts(layer):
+        return stacked.matrices_of(layer)
     weight: Tensor = layer.weight.detach()
-    return weight.T if is_conv1d(layer) else weight
+    return [weight.T if is_conv1d(layer) else weight]
 
 
 def _path_to(model: Module, name: str) -> list[Module]:
@@ -27,14 +31,19 @@ def _path_to(model: Module, name: str) -> list[Module]:
 def _is_offloaded(model: Module, name: str) -> bool:
     """Whether a hook on the layer, or on a module above it, holds the layer's true weight."""
     path = _path_to(model, name)
-    if _matrix_of(path[-1]).is_meta and any(hasattr(module, "_hf_hook") for module in path):
+    is_absent = any(matrix.is_meta for matrix in _matrices_of(path[-1]))
+    if is_absent and any(hasattr(module, "_hf_hook") for module in path):
         return True
     registries = (vars(module).get("_diffusers_hook") for module in path)
     return any(registry and registry.get_hook("group_offloading") for registry in registries)
 
 
-def _replacement(layer: Any, weight: Quantized) -> Linear:
-    replacement = Linear(weight, layer.bias)
+def _replacement(layer: Any, quantized: Callable[[Tensor], Quantized]) -> Module:
+    replacement: Module
+    if stacked.holds_experts(layer):
+        replacement = stacked.quantized_experts(layer, quantized).train(layer.training)
+    else:
+        replacement = Linear(quantized(*_matrices_of(layer)), layer.bias)
     # It takes over the very dictionaries of hooks, so that their handles still remove them.
     own = {
         "_parameters",
@@ -76,8 +85,9 @@ def quantize_linears(
     tile_rows: int = 1,
     skip: Iterable[str] = (),
 ) -> list[str]:
-    """Replace the model's `torch.nn.Linear` and GPT-2 `Conv1D` layers in place, and return their names.
+    """Replace the model's linear layers and stacked experts in place, and return their names.
 
+    It takes `torch.nn.Linear`, GPT-2's `Conv1D`, and those of transformers' experts that `Experts` computes.
     Adapters, tied weights and layers that do more than multiply are not quantized, and neither is anything
     under a name in `skip`. Such a name may be the last parts of a full one, and may be a glob.
     If some layer is offloaded, or the format cannot hold it, this raises before any is changed.
@@ -92,14 +102,16 @@ def quantize_linears(
     names = selection.names
     if "" in names:
         raise RuntimeError(
-            "quantops.nn.quantize_linears: expected a module that holds layers, got a bare Linear"
+            "quantops.nn.quantize_linears: expected a module that holds layers, "
+            f"got a bare {type(model).__name__}"
         )
     problems: dict[str, list[str]] = {}
     for name in names:
         if _is_offloaded(model, name):
             problems.setdefault("the weight is offloaded: quantize first, and then offload", []).append(name)
         try:
-            quantized(_matrix_of(model.get_submodule(name)).to("meta"))
+            for matrix in [each.to("meta") for each in _matrices_of(model.get_submodule(name))]:
+                quantized(matrix)
         except RuntimeError as error:
             problems.setdefault(str(error), []).append(name)
     if problems:
@@ -113,11 +125,10 @@ def quantize_linears(
         guard_save_pretrained(model)
     # Layers are looked up one by one, so that each float weight is freed before the next is quantized.
     identities = [id(model.get_submodule(name)) for name in names]
-    replacements: dict[int, Linear] = {}
+    replacements: dict[int, Module] = {}
     for name, identity in zip(names, identities, strict=True):
         if identity not in replacements:
-            layer = model.get_submodule(name)
-            replacements[identity] = _replacement(layer, quantized(_matrix_of(layer)))
+            replacements[identity] = _replacement(model.get_submodule(name), quantized)
         model.set_submodule(name, replacements[identity])
         _inform_owners(model, name)
     return names

@@ -16,7 +16,7 @@ from quantops.ops.names import Format
 
 def refuse_write() -> NoReturn:
     raise RuntimeError(
-        "quantops.nn.Linear: the weight is quantized, and cannot be written to or trained. Make the change "
+        "quantops.nn: the weight is quantized, and cannot be written to or trained. Make the change "
         "(such as merging an adapter) in the float model before quantize_linears, or name the layer in its "
         "skip. For a float layer, copy layer.weight.dequantize() into a torch.nn.Linear. To shard the layer, "
         "use ColwiseParallel or RowwiseParallel from quantops.distributed."
@@ -108,9 +108,7 @@ class ReadOnlyTensor(Tensor):
         return array
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise RuntimeError(
-            "quantops.nn.Linear: the weight has no memory of its own. Use weight.dequantize()."
-        )
+        raise RuntimeError("quantops.nn: the weight has no memory of its own. Use weight.dequantize().")
 
     data_ptr = __dlpack__
 

@@ -48,7 +48,7 @@ def flux_output(model):
         ("gpt2", "right"),
         ("bloom", "right"),
         ("mamba", "right"),
-        ("qwen3_moe", "right, with a warning"),
+        ("qwen3_moe", "right"),
         ("falcon", "right, with a warning"),
     ],
 )
@@ -61,12 +61,6 @@ def test_the_sweep_notices_a_wrong_layer(monkeypatch):
     forward = quantops.nn.Linear.forward
     monkeypatch.setattr(quantops.nn.Linear, "forward", lambda layer, x: forward(layer, x) * 1.01)
     assert sweep_models.check("llama").verdict == "WRONG"
-
-
-def test_stacked_experts_are_named_in_one_warning():
-    with pytest.warns(UserWarning, match=r"unquantized: .*experts\.gate_up_proj.*Qwen3MoeExperts") as caught:
-        quantops.nn.quantize_linears(tiny_model("qwen3_moe"), "int8")
-    assert len(caught) == 1
 
 
 def test_flan_t5_in_float16(device):

@@ -2,6 +2,8 @@
 
 import torch
 
+import quantops
+
 VOCABULARY, MAX_PARAMETERS = 256, 30_000_000
 # Families have several names for each size. A configuration gets the ones that it has.
 _SIZES = {
@@ -114,3 +116,14 @@ def tokens(device="cpu"):
 def logits(model):
     torch.manual_seed(0)  # some families draw random numbers even in eval mode
     return model(input_ids=tokens(model.device), use_cache=False).logits
+
+
+def with_decoded_weights(model, names, format, **options):
+    """Rounds the weights of these layers of a float model in place, as `quantize_linears` would."""
+    for layer in {model.get_submodule(name) for name in names}:
+        is_transposed = getattr(layer, "is_transposed", hasattr(layer, "nf"))  # experts, or GPT-2's Conv1D
+        for name, parameter in layer.named_parameters(recurse=False):
+            if not name.endswith("bias"):
+                weight = parameter.detach().mT if is_transposed else parameter.detach()
+                weight.copy_(quantops.Quantized.from_float(weight, format, **options).dequantize())
+    return model
