@@ -10,7 +10,8 @@ from benchmarks.suites.large import Cpu, Table
 from benchmarks.suites.linear import Linear
 from benchmarks.suites.mlp import Mlp
 from benchmarks.suites.models import Models
+from benchmarks.suites.moe import CpuMoe, Moe
 
-_GPU = (Table(), Mlp(), Models(), Decode(), Experts(), Fp4(), Gates(), Linear(), Cliffs(), Backward())
-_CPU = (Cpu(), CpuFp4(), CpuBackward())
+_GPU = (Table(), Mlp(), Models(), Decode(), Experts(), Fp4(), Gates(), Linear(), Moe(), Cliffs(), Backward())
+_CPU = (Cpu(), CpuFp4(), CpuMoe(), CpuBackward())
 SUITES = {suite.name: suite for suite in (*_GPU, *_CPU)}

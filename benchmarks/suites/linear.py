@@ -52,7 +52,7 @@ def _unfused(_: Case, arguments: Arguments) -> Call:
 BFLOAT16 = Peer("bfloat16", _bfloat16, lambda case: case.workload.operator == "linear")
 
 
-def _behind(records: list[Record], peer: Peer, limit: float) -> dict[str, float]:
+def behind(records: list[Record], peer: Peer, limit: float) -> dict[str, float]:
     return {f"{r.name} [{r.rows}]": 1 / (ratio * limit) for r in records if (ratio := r.ratio(peer.name))}
 
 
@@ -91,7 +91,7 @@ class Linear(Suite):
             f"up to 256 tokens, Humming / time is {MEAN_LEAD} in each format's geometric mean{found}",
             {format: MEAN_LEAD / mean for format, mean in means.items()},
         )
-        yield verdict("up to 256 tokens, at most 5% behind Humming", _behind(few, HUMMING_LINEAR, 1.05))
+        yield verdict("up to 256 tokens, at most 5% behind Humming", behind(few, HUMMING_LINEAR, 1.05))
         small, large = [r for r in records if r.rows <= 128], [r for r in records if r.rows > 128]
-        yield verdict("up to 128 tokens, never behind bfloat16", _behind(small, BFLOAT16, 1))
-        yield verdict("from 256 tokens on, at most 10% behind bfloat16", _behind(large, BFLOAT16, 1.1))
+        yield verdict("up to 128 tokens, never behind bfloat16", behind(small, BFLOAT16, 1))
+        yield verdict("from 256 tokens on, at most 10% behind bfloat16", behind(large, BFLOAT16, 1.1))

@@ -68,6 +68,7 @@ def test_cases_and_peers_have_distinct_names(suite):
     ["decode", 1],
     ["mlp", 16],
     ["linear", 8192],
+    ["moe", 16],
 )
 def test_check_passes_right_results_and_fails_wrong_ones(suite, case, device):
     torch.manual_seed(0)
@@ -79,7 +80,7 @@ def test_check_passes_right_results_and_fails_wrong_ones(suite, case, device):
         check(results)
 
 
-@each_case(["backward"], ["linear", 64])
+@each_case(["backward"], ["linear", 64], ["cpu-moe"])
 def test_torch_peers_do_the_same_work(suite, case, device):
     torch.manual_seed(0)
     arguments = case.arguments(device)
@@ -93,7 +94,12 @@ def test_torch_peers_do_the_same_work(suite, case, device):
 
 @pytest.mark.parametrize(
     ("name", "quantities"),
-    [("decode", {"us", "us_after_gemm"}), ("backward", {"us", "peak_bytes"}), ("linear", {"us"})],
+    [
+        ("decode", {"us", "us_after_gemm"}),
+        ("backward", {"us", "peak_bytes"}),
+        ("linear", {"us"}),
+        ("moe", {"us"}),
+    ],
 )
 def test_suite_measures_its_quantities(name, quantities, device, monkeypatch):
     if device == "cpu" and name == "backward":
@@ -204,6 +210,29 @@ def test_linear_and_backward_summaries_judge_the_targets():
     norm = Record("backward", "rms_norm", 16384, 4096, us={OURS: 160, "eager": 400}, peak_bytes={OURS: 300e6})
     gelu = Record("backward", "gelu", 16384, 8192, us={OURS: 100, FLOOR: 85, "eager": 110})
     assert verdicts("backward", norm, gelu) == ["met", "MISSED", "met"]
+
+
+@each_case(["moe", 16])
+def test_grouped_gemm_does_the_experts_work(suite, case, device):
+    torch.manual_seed(0)
+    routed = case.arguments(device)
+    (ours,) = suite.run(case.workload, routed)
+    if ours.dim() == 3:
+        ours = ours.flatten(0, 1)[routed.indices.flatten().argsort(stable=True)]
+    assert relative_error(suite.peers[1].bind(case, routed)(), ours) < 0.02
+
+
+def test_each_turn_of_one_token_reads_other_experts():
+    routed = small(SUITES["moe"].cases[0]).arguments("cpu")
+    assert sorted(torch.cat([turn.indices for turn in routed.turns()]).flatten().tolist()) == list(range(128))
+    assert (routed.used_bytes, routed.operations) == (8 * (192 * (128 + 16) + 4), 2 * 8 * 192 * 256)
+
+
+def test_moe_summaries_judge_the_targets():
+    few = Record("moe", "experts", 16, 8, us={OURS: 10, "humming": 10.2, "bfloat16": 14})
+    many = Record("moe", "experts", 4096, 8, us={OURS: 30, "humming": 20, "bfloat16": 46})
+    assert verdicts("moe", few, many) == ["MISSED", "met", "MISSED"]
+    assert verdicts("cpu-moe", few) + verdicts("cpu-moe", many) == ["MISSED", "met"]
 
 
 def test_summary_covers_every_suite_and_names_failures():
