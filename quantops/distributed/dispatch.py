@@ -33,7 +33,7 @@ def as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-def _describe(operator: _Operator, arguments: dict[str, Any]) -> Call:
+def describe(operator: _Operator, arguments: dict[str, Any]) -> Call:
     """Runs the Meta kernel on the global shapes, so misuse raises on every rank, before any collective."""
     sizes = (size for value in arguments.values() if torch.is_tensor(value) for size in value.shape)
     # A compiler must see where symbolic sizes come from. It rebuilds others by guessing, at times wrongly.
@@ -108,7 +108,7 @@ def _first_local_row(x: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Pla
     return shard_edges(x.shape[-2], [mesh.size(index) for index in mesh_dims])[shard]
 
 
-def _check_buffers(operator: _Operator, arguments: dict[str, Any]) -> None:
+def check_buffers(operator: _Operator, arguments: dict[str, Any]) -> None:
     prefix = operator._schema.name
     for name in _written(operator):
         if not isinstance(arguments[name], DTensor):
@@ -134,15 +134,15 @@ def _run_linear(call: Call, arguments: dict[str, Any], mesh: DeviceMesh) -> torc
 def _run(_: type, operator: _Operator, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     arguments = bind(operator, args, kwargs)
     mesh = common_mesh(operator._schema.name, arguments)
-    _check_buffers(operator, arguments)
-    call = _describe(operator, arguments)
+    check_buffers(operator, arguments)
+    call = describe(operator, arguments)
     if call.operator == "linear" and any(mesh_dims_along(arguments["q"], dim) for dim in range(2)):
         return _run_linear(call, arguments, mesh)
     if any(map(call.follows_rows, (*PER_ROW, *_SORTED_ROWS))):
         _give_each_row_its_own(arguments, mesh)
         if _SORTED_ROWS[0] in arguments:
             _fold_sorted_rows(arguments, mesh)
-        call = _describe(operator, arguments)
+        call = describe(operator, arguments)
 
     x_name, x = next(iter(arguments.items()))
     placed = _place(call, x, mesh)

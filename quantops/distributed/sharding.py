@@ -139,5 +139,6 @@ SHARDINGS: dict[str, Callable[[Arguments], Sharding]] = {
     "rms_norm": lambda _: _WHOLE_ROWS,
     "rms_norm_quantize": lambda given: _formatted(_WHOLE_ROWS, given),
     "rope": _rotary,
+    "route_topk": lambda _: replace(_WHOLE_ROWS, whole=("bias",)),
     "silu_and_mul": lambda _: _HALVES,
 }

@@ -1,5 +1,6 @@
 """The gated MLPs of a mixture of experts, whose weights stay quantized."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,13 +27,23 @@ torch.fx.wrap("autocast")
 torch.fx.wrap("_summable")
 
 
+def _with_stacked_scales(weight: Quantized) -> Quantized:
+    """Decoders also take scales that are flat or that the experts share, and `expert_linear` does not."""
+    weight = (weight if weight.layout == "row" else weight.to_layout("row"))[:]
+    if weight.scale.dim() == 3:
+        return weight
+    groups = 1 if weight.group_size == -1 else -(-weight.shape[2] // weight.group_size)
+    shape = weight.shape[0], -(-weight.shape[1] // weight.tile_rows), groups
+    zero_point = None if weight.zero_point is None else weight.zero_point.expand(shape)
+    return replace(weight, scale=weight.scale.expand(shape), zero_point=zero_point)
+
+
 class ExpertLinear(QuantizedModule):
     """One projection of every expert: a `weight` of `[E, N, K]`, and a `bias` of `[E, N]`."""
 
     def __init__(self, weight: Quantized, bias: Tensor | None) -> None:
         super().__init__()
-        # Indexing gives flat scales the shape of the stack.
-        self._hold((weight if weight.layout == "row" else weight.to_layout("row"))[:], bias)
+        self._hold(_with_stacked_scales(weight), bias)
 
     def forward(self, input: Tensor, indices: Tensor) -> Tensor:
         if torch.jit.is_scripting():

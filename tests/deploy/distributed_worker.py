@@ -23,6 +23,7 @@ from torch.fx.experimental import _config as shape_config
 
 import quantops.distributed
 from quantops.distributed.sharding import SHARDINGS
+from tests.deploy.expert_parallel import expert_parallel_checks
 from tests.deploy.tensor_parallel import tensor_parallel_checks
 from tests.support.asserts import assert_same_results, relative_error
 from tests.support.calls import MUTATING, as_tuple
@@ -93,6 +94,8 @@ def shard_along(call, mesh, dim):
     def place(tensor):
         own_dim = dim - x.ndim + tensor.ndim
         follows = tensor.ndim == x.ndim and tensor.shape[own_dim] > 1
+        if call.operator == "expert_linear" and dim < x.ndim - 1:
+            follows = tensor is x
         if call.operator == "linear" and dim < x.ndim - 1:
             follows = tensor is x
         return distribute(tensor, mesh, Shard(own_dim) if follows else Replicate())
@@ -371,6 +374,7 @@ CHECKS = {
     "placements": placement_checks,
     "dynamic_sizes": dynamic_size_checks,
     "tensor_parallel": tensor_parallel_checks,
+    "expert_parallel": expert_parallel_checks,
 }
 
 

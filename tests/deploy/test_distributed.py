@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from quantops._registry import overloads
+from quantops.distributed import experts
 from quantops.distributed.sharding import SHARDINGS
 from tests.support.catalog import SAMPLES
 
@@ -21,7 +22,7 @@ def rows_are_independent(sample):
 def column_groups_are_independent(sample):
     arguments = sample.call().arguments
     whole_rows = (
-        any(word in sample.operator for word in ("norm", "rope", "global_scale", "linear", "convert"))
+        any(word in sample.operator for word in ("norm", "rope", "global_scale", "linear", "convert", "topk"))
         or arguments.get("group_size") == -1
     )
     reduced = "dims" in arguments and arguments["dims"] != [0]
@@ -35,7 +36,7 @@ def column_groups_are_independent(sample):
 
 
 def test_every_operator_declares_its_sharding():
-    assert set(SHARDINGS) == {overload.overloadpacket.__name__ for overload in overloads()}
+    assert {*SHARDINGS, *experts.OPERATORS} == {overload.overloadpacket.__name__ for overload in overloads()}
 
 
 def run_ranks(checks, folder, device, count):
@@ -89,3 +90,8 @@ def test_tensor_parallel_layers(tmp_path, device_type, ranks):
 @each_backend
 def test_one_compilation_serves_every_size_of_shard(tmp_path, device_type, ranks):
     assert all(run_ranks("dynamic_sizes", tmp_path, device_type, ranks))
+
+
+@each_backend
+def test_experts_stay_on_their_ranks(tmp_path, device_type, ranks):
+    assert all(run_ranks("expert_parallel", tmp_path, device_type, ranks))

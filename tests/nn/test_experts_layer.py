@@ -93,6 +93,8 @@ def unusual_stacks():
     yield replace(int4, scale=int4.scale.flatten())
     yield replace(int8, scale=int8.scale.squeeze(-1))
     yield replace(int8, scale=int8.scale.amin())
+    yield replace(int4, scale=int4.scale.amin(), zero_point=torch.tensor(7, dtype=torch.uint8))
+    yield replace(mxfp4 := Quantized.from_float(stack(), "mxfp4"), scale=mxfp4.scale[0, 0])
 
 
 def test_indexing_and_the_layer_take_every_form_of_scale():
