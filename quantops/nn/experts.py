@@ -41,6 +41,8 @@ def _with_stacked_scales(weight: Quantized) -> Quantized:
 class ExpertLinear(QuantizedModule):
     """One projection of every expert: a `weight` of `[E, N, K]`, and a `bias` of `[E, N]`."""
 
+    bias: Tensor | None
+
     def __init__(self, weight: Quantized, bias: Tensor | None) -> None:
         super().__init__()
         self._hold(_with_stacked_scales(weight), bias)

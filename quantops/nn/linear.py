@@ -28,7 +28,7 @@ torch.fx.wrap("check_not_cast")
 torch.fx.wrap("autocast")
 
 
-class Linear(QuantizedModule, torch.nn.Linear):
+class Linear(QuantizedModule, torch.nn.Linear):  # type: ignore[override]
     """`torch.nn.Linear` for a `Quantized` weight of `[out_features, in_features]`.
 
     It copies the weight's tensors into the frozen parameters `q`, `scale` and, if it has them, `global_scale`
