@@ -82,12 +82,14 @@ def check_layer(mesh, kind, experts):
     assert len(layer.down.q.to_local()) <= -(-experts // mesh.size())
     with CommDebugMode() as communication:
         result = layer(*spread)
-        gradients = torch.autograd.grad(
-            result.square().sum(), [*spread[::2], layer.gate_up.bias, layer.down.bias]
-        )
+        result.square().sum().backward()
     assert_only_all_reduces(communication, mesh, 4)
     expected = plain(*inputs)
-    true = torch.autograd.grad(expected.square().sum(), [*inputs[::2], plain.gate_up.bias, plain.down.bias])
+    expected.square().sum().backward()
+    gradients, true = (
+        [leaf.grad for leaf in (hidden, weights, each.gate_up.bias, each.down.bias)]
+        for each, (hidden, _, weights) in ((layer, spread), (plain, inputs))
+    )
     for ours, theirs in zip((result, *gradients), (expected, *true), strict=True):
         assert relative_error(ours.full_tensor(), theirs) < ROUNDING
     with torch.no_grad():
