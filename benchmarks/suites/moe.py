@@ -40,7 +40,8 @@ MEAN_LEAD, CPU_LEAD = 1.1, 1.5
 # The layer rounds to bfloat16 four times.
 LAYER_ERROR = 0.02
 
-_experts = once_for_each_stack(quantops.nn.Experts)
+# The name is looked up late, because `--beside` imports this with builds that lack it.
+_experts = once_for_each_stack(lambda *stacks: quantops.nn.Experts(*stacks))
 _decoded = once_for_each_stack(Quantized.dequantize)
 
 

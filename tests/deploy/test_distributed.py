@@ -15,6 +15,8 @@ from tests.support.catalog import SAMPLES
 
 
 def rows_are_independent(sample):
+    if sample.operator in experts.OPERATORS and sample.call().args[0].ndim == 3:
+        return False  # the rows are a token's choices
     moves_rows = sample.operator in ("gather_quantize", "convert_layout") or sample.label == "sorted_int8"
     return (not sample.shares_scales or "tiles" in sample.operator) and not moves_rows
 
@@ -75,6 +77,7 @@ each_backend = pytest.mark.parametrize(
 def test_every_operator_under_every_placement(tmp_path, device_type, ranks):
     local = [f"rows {sample}" for sample in SAMPLES if rows_are_independent(sample)]
     local += [f"columns {sample}" for sample in SAMPLES if column_groups_are_independent(sample)]
+    local += [f"outermost {sample}" for sample in SAMPLES if sample.operator in experts.OPERATORS]
     for outcomes in run_ranks("placements", tmp_path, device_type, ranks):
         assert [name for name in local if outcomes[name]["collectives"]] == []
         # The counter does see collectives: a scale for the whole tensor needs one.
