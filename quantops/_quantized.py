@@ -29,12 +29,12 @@ def _global_scale_of(x: Tensor) -> Tensor:
     shape = (x.shape[0], 1, 1) if x.dim() == 3 else ()
     if x.numel() == 0:
         return x.new_ones(shape, dtype=torch.float32)
-    rows, size = x if x.dim() == 3 else x.reshape(1, -1, x.shape[-1]), _FORMATS["nvfp4"].group_size
-    whole = rows.shape[-1] // size
-    parts = rows[..., : whole * size].reshape(rows.shape[0], -1, size), rows[..., whole * size :]
+    rows, size = x.reshape(-1, x.shape[-1]), _FORMATS["nvfp4"].group_size
+    whole = rows.shape[1] // size
+    parts = rows[:, : whole * size].unflatten(1, (whole, size)), rows[:, whole * size :]
     scales = (torch.ops.quantops.calculate_nvfp4_global_scale(part) for part in parts if part.numel())
-    least = [each.nan_to_num_(torch.finfo(torch.float32).max).amin((1, 2)) for each in scales]
-    return torch.stack(least).amin(0).view(shape)
+    finite = (each.nan_to_num_(torch.finfo(torch.float32).max) for each in scales)
+    return torch.stack([each.reshape(*shape[:1], -1).amin(-1) for each in finite]).amin(0).view(shape)
 
 
 def _tile_cols(group_size: int, width: int) -> int:

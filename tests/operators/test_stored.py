@@ -83,7 +83,7 @@ def test_a_scale_that_is_no_power_of_two_is_packed_as_nan(device):
 def test_quantized_holds_what_the_operators_give(device, format):
     x = weights(device, 2, 5, 256).half()
     stored = Quantized.from_float(x, format)
-    global_scale = quantops.calculate_nvfp4_global_scale(x).amin() if format == "nvfp4" else None
+    global_scale = quantops.calculate_nvfp4_global_scale(x).amin(1, True) if format == "nvfp4" else None
     q, scale = quantops.quantize_groups(x, format, global_scale=global_scale)
     expected = quantops.dequantize_groups(q, scale, format, None, "row", global_scale, torch.float16)
     assert (stored.shape, stored.dtype) == (x.shape, x.dtype)
@@ -148,7 +148,8 @@ def test_finding_a_global_scale_does_not_copy_the_values(device, shape):
     with NewTensors() as made:
         stored = Quantized.from_float(x, "nvfp4")
     assert made.total_bytes < x.nbytes / 2
-    assert stored.global_scale == quantops.calculate_nvfp4_global_scale(x).amin()
+    expected = quantops.calculate_nvfp4_global_scale(x).amin((-2, -1), keepdim=x.dim() == 3)
+    assert_same_bytes(stored.global_scale, expected)
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8"])
