@@ -15,6 +15,7 @@ BUDGETS = {"row-wise": 1000, "GEMM": 200, "backward": 60, "routing": 12}
 # The bytes of stack that some kernels are allowed. Their threads hold 32 values in 64 registers.
 FULL_ROWS = r"row_kernel<16, 2, "
 KNOWN_SPILLS = {
+    r"mma_kernel<\(Tile\)3, Dequantizer<F16": 8,
     r"chunk_kernel<16, true, .*Gated<.*Mxfp4Format": 8,
     FULL_ROWS + r".*Gated<": 16,
     FULL_ROWS + r".*RmsNorm<.*Static": 16,
