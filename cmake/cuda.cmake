@@ -66,7 +66,7 @@ target_compile_definitions(quantops_cuda PRIVATE QUANTOPS_CATALOG_PARTS=${catalo
 
 # The GEMM family.
 target_sources(quantops_cuda PRIVATE csrc/cuda/gemm/run.cpp csrc/cuda/gemm/sm80/launch.cu
-               csrc/cuda/gemm/sm80/launch_grouped.cu csrc/cuda/gemm/grouped/run.cu)
+               csrc/cuda/gemm/sm80/launch_grouped.cu csrc/cuda/gemm/grouped/launch.cu csrc/cuda/gemm/grouped/run.cpp)
 if(has_sm_90a)
   add_library(quantops_sm_90a OBJECT csrc/cuda/gemm/sm90/launch.cu)
   set(wgmma_parts 4)

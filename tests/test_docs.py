@@ -114,4 +114,4 @@ def test_docstring_has_an_example_that_runs(name):
 def test_editors_are_offered_every_name():
     offered = set(re.findall(r'"(\w+)"', (ROOT / "quantops" / "ops" / "names.py").read_text()))
     rules = (rule for format in ALL_FORMATS.values() for rule in format.rules)
-    assert offered == {*ALL_FORMATS, *rules, *LAYOUTS, *ACTIVATIONS, *GATED_ACTIVATIONS}
+    assert offered == {*ALL_FORMATS, *rules, *LAYOUTS, *ACTIVATIONS, *GATED_ACTIVATIONS, "softmax"}

@@ -116,7 +116,7 @@ def run(call):
 
 def assert_as_unsharded(call, results, expected):
     """The last bits of `linear` follow the number of rows, and how its columns are sharded."""
-    if call.operator != "linear":
+    if call.operator not in ("linear", "expert_linear"):
         return assert_same_results(results, expected)
     assert relative_error(results[0], expected[0].cpu()) < torch.finfo(torch.bfloat16).eps
 

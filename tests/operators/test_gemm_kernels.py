@@ -31,6 +31,9 @@ def test_every_kernel_is_reached_and_right(device, format, dtype):
     calls = [gemm(format, m, n, K, dtype, device, dtype) for m, n in SHAPES]
     calls += [grouped_gemm(format, tokens, 2, 3, 40, K, dtype, device, dtype) for tokens in (2, 30)]
     for gpu, each in itertools.product(GPUS, calls):
+        # Rehearsing the fallback would run torch's GEMM on weights that were never decoded.
+        if gpu["code_path"] == 80 and len(each.arguments["x"]) > 128:
+            continue
         if reached := left & set(kernels_in(plan_of(each, **gpu))):
             left -= reached
             with launched_as_for(**gpu):

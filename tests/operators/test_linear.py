@@ -148,7 +148,7 @@ def test_sums_are_float32_whatever_torch_allows(device, dtype):
 @pytest.mark.parametrize("dtype", data.FLOAT_DTYPES, ids=str)
 @pytest.mark.parametrize("tokens", [2, 200])
 def test_autocast_changes_nothing(device, dtype, tokens):
-    linear = product("fp8", tokens, 48, 512, dtype, device, torch.float32)
+    linear = gemm("fp8", tokens, 48, 512, dtype, device, torch.float32)
     with torch.autocast(device):
         (under_autocast,) = linear.run()
     assert_same_bytes(under_autocast, linear.run()[0])
@@ -167,7 +167,7 @@ def test_bfloat16_is_rounded_once_after_all_of_a_float32_bias(device, tokens, ro
 @pytest.mark.parametrize("bias_dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("tokens", [2, 200])
 def test_a_bias_that_is_not_finite_reaches_only_its_column(device, bias_dtype, tokens):
-    linear = product("int4", tokens, 40, 256, torch.bfloat16, device, bias_dtype)
+    linear = gemm("int4", tokens, 40, 256, torch.bfloat16, device, bias_dtype)
     (expected,), special = linear.run(), torch.tensor([torch.inf, -torch.inf, torch.nan], device=device)
     linear.arguments["bias"][:3], expected[:, :3] = special, special
     torch.testing.assert_close(linear.run()[0], expected, rtol=0, atol=0, equal_nan=True)
@@ -175,12 +175,12 @@ def test_a_bias_that_is_not_finite_reaches_only_its_column(device, bias_dtype, t
 
 def test_bfloat16_on_a_cpu_without_onednn(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    check_bound(product("nvfp4", 40, 48, 512, torch.bfloat16, "cpu", torch.float32))
+    check_bound(gemm("nvfp4", 40, 48, 512, torch.bfloat16, "cpu", torch.float32))
 
 
 @pytest.mark.slow
 def test_more_tokens_than_the_cpu_copies_at_once():
-    linear = product("mxfp4", 3, 5, 4096, torch.bfloat16, "cpu", torch.float32)
+    linear = gemm("mxfp4", 3, 5, 4096, torch.bfloat16, "cpu", torch.float32)
     few = linear.arguments["x"]
     (output,), (expected,) = linear.replace(x=few.repeat(5500, 1)).run(), linear.run()
     for part in output[:3], output[-3:]:

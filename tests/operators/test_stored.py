@@ -176,6 +176,7 @@ NVFP4_CALLS = {
     "add_layer_norm_quantize": lambda x, q, scale: (x, x, None, 1e-6),
     "dequantize_groups": lambda x, q, scale: (q, scale),
     "linear": lambda x, q, scale: (x, q, scale),
+    "expert_linear": lambda x, q, scale: (x, x.new_zeros(len(x), 1, dtype=torch.int32), q[None], scale[None]),
 }
 
 

@@ -15,7 +15,8 @@ __device__ __forceinline__ char* row_of(const Rows& rows, int64_t row) {
 
 template <class T, bool IsAligned>
 __global__ void __launch_bounds__(kThreads)
-    combination_kernel(NextKernel next, Combination sum, int64_t chunks_per_token, Divider64 by_token) {
+    combination_kernel(NextKernel next, const __grid_constant__ Combination sum, int64_t chunks_per_token,
+                       Divider64 by_token) {
   constexpr int N = kChunkBytes / (T::kBits / 8), kBatch = IsAligned ? kAtOnce : 1;
   const int64_t chunk = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int64_t token = by_token.divide(chunk), col = (chunk - token * chunks_per_token) * N;

@@ -46,8 +46,9 @@ struct Candidate {
 
 // A row of one of the float types.
 struct FloatRow {
-  DType dtype;
+  // With `dtype` first, as in TopK, nvcc 13.0 reads both members from the kernel's parameter.
   const char* data;
+  DType dtype;
 
   __device__ __forceinline__ float operator[](uint32_t col) const {
     return load_row_value<FloatTypes>(dtype, data + int64_t{col} * bytes_of(dtype));
@@ -145,14 +146,14 @@ class Ranking<0> {
 
 template <int Count>
 __global__ void __launch_bounds__(kThreads, blocks_with_registers(kThreads, Count > 16 ? 128 : 64))
-    top_k_kernel(NextKernel next, TopK top) {
+    top_k_kernel(NextKernel next, const __grid_constant__ TopK top) {
   const int64_t token = int64_t{blockIdx.x} * (kThreads / kWarpSize) + threadIdx.x / kWarpSize;
-  const FloatRow logits = {top.dtype, top.logits.at(token)};
+  const FloatRow logits = {top.logits.at(token), top.dtype};
   char *weights = top.weights.at(token), *indices = top.indices.at(token);
   wait_for_earlier_kernels(next);
   if (token >= top.tokens) return;
 
-  Ranking<Count> ranking(top, logits, {top.bias.dtype, top.bias.rows.data});
+  Ranking<Count> ranking(top, logits, {top.bias.rows.data, top.bias.dtype});
   // Lane i keeps choices i, i + 32 and so on. The weight of its last one stays in a register.
   const uint32_t k = top.k;
   uint32_t slot = lane();

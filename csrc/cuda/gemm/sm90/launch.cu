@@ -18,12 +18,13 @@ void launch_mainloop(const Launch& launch, std::integer_sequence<int, Parts...>)
   (launch_if_in_part<Parts>(launch), ...);
 }
 
-TensorMaps tensor_maps_of(const Gemm& gemm, int64_t experts, int64_t expert_stride, int tile_m, int device) {
+TensorMaps tensor_maps_of(const Gemm& gemm, int64_t experts, int64_t expert_stride, uint32_t box_m,
+                          int device) {
   // They come from the driver, which needs a context in this thread.
   succeeded(cudaSetDevice(device));
   const Rows& codes = gemm.weights.codes;
   const int64_t code_bytes = gemm.k * bits_of(gemm.weights.element) / 8;
-  return {tensor_map<uint16_t>({gemm.x.data, gemm.x.stride, gemm.m, gemm.k}, tile_m, StageLayout::kBoxK),
+  return {tensor_map<uint16_t>({gemm.x.data, gemm.x.stride, gemm.m, gemm.k}, box_m, StageLayout::kBoxK),
           tensor_map<uint8_t>({codes.data, codes.stride, gemm.n, code_bytes, expert_stride, experts}, kTileN,
                               StageLayout::kCodeRowBytes)};
 }
@@ -41,7 +42,7 @@ bool is_runnable(int device) {
 }
 
 void launch(const Gemm& gemm, const Plan& plan, const Stream& stream, Runtime& runtime) {
-  const TensorMaps maps = tensor_maps_of(gemm, 1, 0, plan.kernel.tile_m, runtime.device);
+  const TensorMaps maps = tensor_maps_of(gemm, 1, 0, plan.schedule.box_m, runtime.device);
   auto* partials = static_cast<float4*>(plan.reduction ? runtime.scratch(plan.scratch_bytes) : nullptr);
   launch_mainloop({gemm, {}, plan, stream, maps, partials}, std::make_integer_sequence<int, kParts>{});
   if (!plan.reduction) return;
@@ -56,7 +57,7 @@ void launch(const Gemm& gemm, const Plan& plan, const Stream& stream, Runtime& r
 void launch(const GroupedGemm& grouped, const SortedSlots& sorted, Plan plan, const Stream& stream,
             int device) {
   const TensorMaps maps =
-      tensor_maps_of(grouped.gemm, grouped.experts, grouped.strides.codes, plan.kernel.tile_m, device);
+      tensor_maps_of(grouped.gemm, grouped.experts, grouped.strides.codes, plan.schedule.box_m, device);
   plan.schedule.sorted = sorted;
   launch_mainloop({grouped.gemm, grouped.strides, plan, stream, maps, nullptr},
                   std::make_integer_sequence<int, kParts>{});

@@ -98,6 +98,7 @@ std::optional<Plan> plan_with(const Gemm& gemm, Format format, const std::option
   schedule.tile_m = tile_m;
   schedule.n_tiles = static_cast<uint32_t>(ceil_div(gemm.n, kTileN));
   schedule.m_tiles = static_cast<uint32_t>(ceil_div(gemm.m, tile_m));
+  schedule.box_m = static_cast<uint32_t>(ceil_div(gemm.m, schedule.m_tiles));
   schedule.k_tiles = static_cast<uint32_t>(ceil_div(gemm.k, layout.tile_k()));
   schedule.ctas = static_cast<uint32_t>(
       at_most<int64_t>(at_least(chosen->whole_tiles, chosen->split_ctas), gpu.multiprocessors));
@@ -136,7 +137,9 @@ std::optional<Plan> make_plan(const GroupedGemm& grouped, Format format, GpuFact
       !suits_tma(codes.data, grouped.strides.codes, grouped.experts, round_up(matrix_bytes, 16)) ||
       (format == Format::kNvfp4 && grouped.strides.scales % 2 != 0))
     return std::nullopt;
-  return plan_with(gemm, format, fastest_candidate(grouped, gpu), gpu);
+  std::optional<Plan> plan = plan_with(gemm, format, fastest_candidate(grouped, gpu), gpu);
+  if (plan) plan->schedule.box_m = at_most(plan->schedule.tile_m, plan->schedule.m);
+  return plan;
 }
 
 }  // namespace quantops::cuda::gemm::sm90

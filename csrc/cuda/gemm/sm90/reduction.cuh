@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kConsumerThreads)
   const uint32_t first_cta = schedule.cta_of(split_tile * schedule.k_tiles);
   const uint32_t last_cta = schedule.cta_of((split_tile + 1) * schedule.k_tiles - 1);
   wait_for_earlier_kernels(next);
-  if (first_m >= schedule.m) return;
+  if (first_m >= work.end_m) return;
 
   const FragmentWriter<T> writer(epilogue, 0, work.n_tile * kTileN, schedule.n);
   float sums[4] = {};
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kConsumerThreads)
     for (const float4& term : terms)
       sums[0] += term.x, sums[1] += term.y, sums[2] += term.z, sums[3] += term.w;
   }
-  writer.store(epilogue, sums, first_m, schedule.m, schedule.n);
+  writer.store(epilogue, sums, first_m, work.end_m, schedule.n);
 }
 
 }  // namespace quantops::cuda::gemm::sm90

@@ -14,6 +14,9 @@ namespace quantops::cuda::gemm::sm90 {
 struct Schedule {
   uint32_t m, n, k;
   uint32_t tile_m, m_tiles, n_tiles, k_tiles;
+  // The rows of x that a tile loads. TMA is slow to fill in zeros, so M is cut into equal parts, which may
+  // leave a tile's last rows stale. Those reach only accumulators that are not stored.
+  uint32_t box_m;
   uint32_t ctas, whole_tiles;
   uint32_t split_ctas, split_units;  // the first of these is at least 1
   uint32_t stages;
@@ -51,9 +54,8 @@ QUANTOPS_INLINE Work whole_tile(const Schedule& schedule, uint32_t tile) {
             schedule.k_tiles, Work::kWhole};
   }
   const uint32_t n_tile = schedule.by_m_tiles.divide(tile);
-  return {0,           (tile - n_tile * schedule.m_tiles) * schedule.tile_m,
-          schedule.m,  n_tile,
-          0,           schedule.k_tiles,
+  const uint32_t first_m = (tile - n_tile * schedule.m_tiles) * schedule.box_m;
+  return {0,           first_m, at_most(first_m + schedule.box_m, schedule.m), n_tile, 0, schedule.k_tiles,
           Work::kWhole};
 }
 

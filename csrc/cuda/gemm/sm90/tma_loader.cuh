@@ -24,13 +24,14 @@ __device__ __forceinline__ void prefetch_first_codes(const Schedule& schedule, c
 template <StageLayout Layout>
 __device__ __forceinline__ void load_operands(const Schedule& schedule, const TensorMaps& maps,
                                               Pipeline<Layout.bytes()> pipeline) {
+  const uint32_t stage_bytes = schedule.box_m * Layout.tile_k() * 2 + kTileN * Layout.kCodeRowBytes;
   for (TileScheduler scheduler(schedule, blockIdx.x); scheduler.has_work();) {
     const Work work = scheduler.take();
 #pragma unroll 1
     for (uint32_t k_tile = work.first_k_tile; k_tile < work.end_k_tile; ++k_tile, pipeline.advance()) {
       pipeline.wait_until_empty();
       const uint32_t stage = pipeline.stage_address(), full = pipeline.full();
-      ptx::mbarrier_arrive_expect_tx(full, Layout.scales());
+      ptx::mbarrier_arrive_expect_tx(full, stage_bytes);
       ptx::cp_async_bulk_tensor(stage + Layout.codes(), maps.codes, k_tile * Layout.kCodeRowBytes,
                                 work.n_tile * kTileN, work.expert, full);
 #pragma unroll

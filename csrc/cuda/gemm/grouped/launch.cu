@@ -1,13 +1,12 @@
-// Plans a grouped GEMM, and launches its steps.
+// Launches a grouped GEMM's steps.
 #include "cuda/gemm/grouped/gather.cuh"
+#include "cuda/gemm/grouped/launch.h"
 #include "cuda/gemm/grouped/simt.cuh"
 #include "cuda/gemm/grouped/sort.cuh"
 #include "cuda/gemm/sm80/launch.h"
 #include "cuda/gemm/sm90/launch.h"
-#include "quantops/backend.h"
 
 namespace quantops::cuda::gemm::grouped {
-namespace {
 
 void launch(const GroupedGemm& grouped, const Plan& plan, const Stream& stream, Runtime& runtime) {
   const Gemm& gemm = grouped.gemm;
@@ -35,19 +34,4 @@ void launch(const GroupedGemm& grouped, const Plan& plan, const Stream& stream, 
   });
 }
 
-}  // namespace
 }  // namespace quantops::cuda::gemm::grouped
-
-namespace quantops::cuda {
-
-void run(const GroupedGemm& grouped, Runtime& runtime) {
-  const Stream stream(runtime);
-  const bool runs_sm90a = stream.gpu().code_path == 90 && gemm::sm90::is_runnable(runtime.device);
-  const gemm::grouped::Plan plan = gemm::grouped::make_plan(grouped, stream.gpu(), runs_sm90a);
-  if (runtime.is_logging) {
-    for (const std::string& line : describe(grouped, plan)) runtime.log(line);
-  }
-  gemm::grouped::launch(grouped, plan, stream, runtime);
-}
-
-}  // namespace quantops::cuda
