@@ -30,12 +30,12 @@ class Mainloop {
         dequantize(a[batch], stage, batch);
         multiply(accumulators, a[batch], x, batch);
         ptx::wgmma_wait<1>();
-        if (batch == 0) release(previous_stage, i != 0);
+        if (batch == 0 && i != 0) ptx::mbarrier_arrive(previous_stage);
       }
       previous_stage = pipeline.empty();
     }
     ptx::wgmma_wait<0>();
-    release(previous_stage, true);
+    ptx::mbarrier_arrive(previous_stage);
     unrolled<TileM / 2>([&](int i) { ptx::pin(accumulators[i]); });
   }
 
@@ -71,11 +71,6 @@ class Mainloop {
       ptx::wgmma_m64k16<typename Weights::Value, TileM>(accumulators, a[step], x + offset / 16);
     });
     ptx::wgmma_commit();
-  }
-
-  static __device__ __forceinline__ void release(uint32_t empty_barrier, bool is_held) {
-    __syncwarp();
-    if (is_held && threadIdx.x % kWarpSize == 0) ptx::mbarrier_arrive(empty_barrier);
   }
 };
 

@@ -15,12 +15,13 @@ class Pipeline {
   __device__ __forceinline__ Pipeline(char* shared, uint32_t stages)
       : shared_(shared), barriers_(address_of(shared) + stages * StageBytes), stages_(stages) {}
 
+  // Every consumer thread releases a stage itself, because racecheck cannot follow a warp's leader doing so.
   // One thread calls this. A stage is filled by the thread that issues TMA and by those that load scales.
   __device__ __forceinline__ void initialize() const {
 #pragma unroll 1
     for (uint32_t stage = 0; stage < stages_; ++stage) {
       ptx::mbarrier_init(full_of(stage), 1 + kScaleThreads);
-      ptx::mbarrier_init(empty_of(stage), kConsumerThreads / kWarpSize);
+      ptx::mbarrier_init(empty_of(stage), kConsumerThreads);
     }
     ptx::fence_proxy_async();
   }
