@@ -138,6 +138,8 @@ def test_aligned_row_strides_need_no_copy(device):
             while event.cpu_parent is not None:
                 event = event.cpu_parent
             copiers.add(event.name)
+    # On some processors, even these few tokens go to torch's GEMM.
+    copiers = {name for name in copiers if device == "cuda" or "linear-" not in name}
     # A kept axis between reduced ones has to be adjacent to the last, and converting is copying.
     assert copiers <= {"dynamic_quantize_asymmetric-axes", "convert_layout-to_swizzled"}
 

@@ -48,7 +48,10 @@ std::vector<std::string> kernel_names() {
         if (sm80::is_compiled(tile.id, format.id))
           names.push_back(name_of(sm80::Kernel{tile.id, dtype, format.id}));
       }
-      for (const int tile_m : sm90::kTileMs) names.push_back(name_of(sm90::Kernel{tile_m, dtype, format.id}));
+      for (const int tile_m : sm90::kTileMs) {
+        if (sm90::StageLayout{tile_m, bits_of(format.element)}.is_compiled())
+          names.push_back(name_of(sm90::Kernel{tile_m, dtype, format.id}));
+      }
     }
     names.push_back(name_of_reduction(dtype));
   }

@@ -1,5 +1,5 @@
 // What the wgmma kernel's work is expected to take, in microseconds. The constants were fitted to a sweep
-// over tiles and splits on Hopper, where the model is off by 5% on average.
+// over tiles and splits on Hopper, where the model is typically off by 5%.
 #pragma once
 
 #include "cuda/gemm/sm90/tiles.h"

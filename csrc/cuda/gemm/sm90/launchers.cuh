@@ -11,10 +11,11 @@ void launch_tile(const Launch& launch) {
   const Plan& plan = launch.plan;
   select(InputTypes{}, plan.kernel.dtype, [&]<class T>(T) {
     select(WeightFormats{}, plan.kernel.format, [&]<class Format>(Format) {
-      launch.stream.launch(plan.shape, wgmma_kernel<TileM, Dequantizer<T, Format>>, launch.maps,
-                           plan.schedule, ScaleSource(launch.gemm, launch.strides),
-                           Epilogue<T>(launch.gemm, PairScaling<T, Format>::kWeightFactor, launch.strides),
-                           launch.partials);
+      if constexpr (StageLayout{TileM, Format::Element::kBits}.is_compiled())
+        launch.stream.launch(plan.shape, wgmma_kernel<TileM, Dequantizer<T, Format>>, launch.maps,
+                             plan.schedule, ScaleSource(launch.gemm, launch.strides),
+                             Epilogue<T>(launch.gemm, PairScaling<T, Format>::kWeightFactor, launch.strides),
+                             launch.partials);
     });
   });
 }

@@ -33,6 +33,7 @@ bool can_read_weights(const Gemm& gemm, Format format) {
 }
 
 int stages_of(StageLayout layout, GpuFacts gpu) {
+  if (!layout.is_compiled()) return 0;
   return at_most(gpu.shared_bytes / (layout.bytes() + StageLayout::kBarrierBytes), layout.most_stages());
 }
 

@@ -30,6 +30,8 @@ struct StageLayout {
 
   int tile_m, code_bits;
 
+  // With eight-bit codes, the smallest tile is slower than the next.
+  constexpr bool is_compiled() const { return code_bits == 4 || tile_m > kTileMs[0]; }
   // A load of scales queues behind every stage in flight, so more stages than these are slower.
   constexpr int most_stages() const { return code_bits == 8 ? 8 : tile_m <= 32 ? 5 : 4; }
   constexpr int tile_k() const { return 8 * kCodeRowBytes / code_bits; }
