@@ -56,6 +56,12 @@ _HARMLESS_KEY = re.compile(
 
 
 def _as_mapping(config: Any) -> Config | None:
+    # A transform's matrix may lie in another shard, so only the config can show that there is one.
+    if type(config).__name__ == "CompressedTensorsConfig" and "transform_config" not in config.to_dict():
+        raise TypeError(
+            "quantops.Quantized.from_checkpoint: expected the quantization_config dict of config.json, got "
+            "transformers' CompressedTensorsConfig, which drops the checkpoint's transform_config"
+        )
     config = config.to_dict() if hasattr(config, "to_dict") else config
     if config is not None and not isinstance(config, Mapping):
         raise TypeError(

@@ -59,7 +59,9 @@ def test_what_compressed_tensors_wrote_is_read_with_any_form_of_config(device, p
 
     stored, expected, config = compress(preset, format, writers.noise(384, 512).bfloat16())
     as_json = json.loads(config.model_dump_json())
-    for each in (None, config, as_json, CompressedTensorsConfig(**as_json)):
+    with pytest.raises(TypeError, match="drops the checkpoint's transform_config"):
+        Quantized.from_checkpoint({}, "layer", CompressedTensorsConfig(**as_json))
+    for each in (None, config, as_json):
         assert torch.equal(read(layer(device, **stored), each).dequantize().cpu(), expected)
 
 
