@@ -58,8 +58,9 @@ def behind(records: list[Record], peer: Peer, limit: float) -> dict[str, float]:
 
 class Linear(Suite):
     name = "linear"
+    # Few tokens come first, because long GEMMs lower the GPU's clock for a while after them.
     cases = tuple(
-        Case(workload(format, *shape), rows) for format in FORMATS for shape in SHAPES for rows in TOKENS
+        Case(workload(format, *shape), rows) for rows in TOKENS for format in FORMATS for shape in SHAPES
     )
     peers = (HUMMING_LINEAR, BFLOAT16, Peer("unfused", _unfused, lambda case: case.rows > 32))
 

@@ -116,7 +116,7 @@ def _check_layer(routed: Routed, results: Tensors) -> None:
 
 class Moe(Suite):
     name = "moe"
-    cases: Sequence[Case] = tuple(Case(each, rows) for each in (*PRODUCTS, EVEN, SKEWED) for rows in TOKENS)
+    cases: Sequence[Case] = tuple(Case(each, rows) for rows in TOKENS for each in (*PRODUCTS, EVEN, SKEWED))
     peers: Sequence[Peer] = (HUMMING_EXPERTS, Peer("bfloat16", _grouped))
 
     def call(self, workload: Workload, arguments: Arguments) -> Call:

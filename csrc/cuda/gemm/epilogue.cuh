@@ -35,10 +35,14 @@ class Epilogue {
 
   // The function from a column's accumulator to its result.
   __device__ __forceinline__ auto output_op(Column column) const {
-    const float factor = !global_scale_.is_present()                ? unscale_
-                         : Nvfp4Rule::is_valid(column.global_scale) ? unscale_ / column.global_scale
+    // Two factors, because the inverse of a global scale has room for only this much of the other.
+    constexpr float kShare = 128;
+    const bool is_global = global_scale_.is_present();
+    const float first = is_global ? unscale_ / kShare : 1;
+    const float second = !is_global                                 ? unscale_
+                         : Nvfp4Rule::is_valid(column.global_scale) ? kShare / column.global_scale
                                                                     : from_bits(kNanBits);
-    return [factor, bias = column.bias](float accumulator) { return accumulator * factor + bias; };
+    return [=](float accumulator) { return fmaf(accumulator * first, second, column.bias); };
   }
 
   __device__ __forceinline__ char* output_at(uint32_t m, uint32_t n) const {

@@ -6,10 +6,7 @@ namespace quantops::cuda::gemm {
 namespace {
 
 // Up to this M, mma.sync is faster than wgmma.
-int64_t largest_mma_m(const Gemm& gemm, Format format, GpuFacts gpu) {
-  const bool is_tall = gemm.n >= sm90::kTileN * gpu.multiprocessors;
-  return gemm.weights.element == DType::kE2M1 || (format != Format::kInt4 && is_tall) ? 16 : 8;
-}
+constexpr int64_t kLargestMmaM = 16;
 
 // Beyond this M, decoding the weights and calling cuBLAS is faster.
 int64_t largest_wgmma_m(Format format) {
@@ -22,8 +19,7 @@ std::optional<Plan> make_plan(const Gemm& gemm, GpuFacts gpu, bool runs_sm90a) {
   const std::optional<Format> format = weight_format_of(gemm);
   if (!format) return std::nullopt;
   std::optional<sm80::Plan> by_mma = sm80::make_plan(gemm, *format, gpu);
-  if (runs_sm90a && gemm.m <= largest_wgmma_m(*format) &&
-      (gemm.m > largest_mma_m(gemm, *format, gpu) || !by_mma)) {
+  if (runs_sm90a && gemm.m <= largest_wgmma_m(*format) && (gemm.m > kLargestMmaM || !by_mma)) {
     if (std::optional<sm90::Plan> by_wgmma = sm90::make_plan(gemm, *format, gpu)) {
       (by_wgmma->reduction ? *by_wgmma->reduction : by_wgmma->shape).next_starts_early = early_launch();
       return by_wgmma;

@@ -8,8 +8,8 @@ namespace quantops::cuda {
 
 bool try_run(const Gemm& problem, Runtime& runtime) {
   const Stream stream(runtime);
-  const bool runs_sm90a = stream.gpu().code_path == 90 && gemm::sm90::is_runnable(runtime.device);
-  const std::optional<gemm::Plan> plan = gemm::make_plan(problem, stream.gpu(), runs_sm90a);
+  const std::optional<gemm::Plan> plan =
+      gemm::make_plan(problem, stream.gpu(), gemm::sm90::is_runnable(stream.gpu(), runtime.device));
   if (!plan) return false;
   if (runtime.is_logging) {
     for (const std::string& line : gemm::describe(problem, *plan)) runtime.log(line);

@@ -12,9 +12,8 @@ __device__ __forceinline__ uint32_t cvt_x2(float value) {
 }
 
 // One half of a word in both halves. The instruction that reads it does this for free.
-template <bool IsHigh>
-__device__ __forceinline__ uint32_t mov_x2(uint32_t word) {
-  if constexpr (IsHigh)
+__device__ __forceinline__ uint32_t mov_x2(uint32_t word, int half) {
+  if (half == 1)
     asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(word));
   else
     asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(word));
@@ -22,33 +21,29 @@ __device__ __forceinline__ uint32_t mov_x2(uint32_t word) {
 }
 
 template <class T>
-__device__ __forceinline__ uint32_t mul_x2(uint32_t a, [[maybe_unused]] uint32_t b) {
-#if __CUDA_ARCH__ >= 900
-  if constexpr (T::kId == DType::kBF16) {
-    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  } else {
-    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  }
-#elif __CUDA_ARCH__ >= 800
-  constexpr uint32_t kNegativeZeros = 0x80008000;
+__device__ __forceinline__ uint32_t fma_x2(uint32_t a, [[maybe_unused]] uint32_t b,
+                                           [[maybe_unused]] uint32_t c) {
+#if __CUDA_ARCH__ >= 800
   if constexpr (T::kId == DType::kBF16)
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(kNegativeZeros));
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   else
-    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
 #endif
   return a;
 }
 
+// Before sm_90, bfloat16 has only the FMA. The assembler makes the plain instruction of it where there is
+// one.
 template <class T>
-__device__ __forceinline__ uint32_t add_x2(uint32_t a, [[maybe_unused]] uint32_t b) {
-#if __CUDA_ARCH__ >= 800
-  constexpr uint32_t kOnes = 0x3F803F80;
-  if constexpr (T::kId == DType::kBF16)
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(kOnes), "r"(b));
-  else
-    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-#endif
-  return a;
+__device__ __forceinline__ uint32_t mul_x2(uint32_t a, uint32_t b) {
+  constexpr uint32_t kNegativeZeros = 0x80008000;
+  return fma_x2<T>(a, b, kNegativeZeros);
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t add_x2(uint32_t a, uint32_t b) {
+  constexpr uint32_t kOnes = T::kId == DType::kBF16 ? 0x3F803F80 : 0x3C003C00;
+  return fma_x2<T>(a, kOnes, b);
 }
 
 }  // namespace quantops::cuda::ptx

@@ -14,6 +14,8 @@ struct LaunchShape {
   int threads_x, threads_y = 1;
   int shared_bytes = 0;  // beyond what the kernel declares
   bool next_starts_early = false;
+  // Whether, in a CUDA graph, it gains by starting as soon as the kernel before it has.
+  bool gains_by_early_edge = true;
 
   // How a plan's line ends.
   std::string describe() const {

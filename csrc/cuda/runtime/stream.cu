@@ -83,7 +83,7 @@ void Stream::launch_untyped(const LaunchShape& shape, const void* kernel, void**
   const auto stream = static_cast<cudaStream_t>(stream_);
   // The code decides, not the GPU: older code on a newer GPU has no wait in it.
   const bool waits = gpu_.code_path >= 90;
-  const cudaGraphNode_t predecessor = waits ? only_predecessor(stream) : nullptr;
+  const cudaGraphNode_t predecessor = waits && shape.gains_by_early_edge ? only_predecessor(stream) : nullptr;
   // One of ours that signals the next kernel picks a better moment than its own launch.
   thread_local cudaGraphNode_t last_signalling = nullptr;
   const bool wants_early_edge =

@@ -15,8 +15,6 @@ struct E2M1 {
   static constexpr int kMantissaBits = 1;
   static constexpr float kLargest = 6.0f;
   static constexpr float kLowest = -6.0f;
-  template <class Half>
-  static constexpr float kPairScaling = Half::kId == DType::kBF16 ? 0x1p-126f : 0x1p-14f;
 
   static QUANTOPS_INLINE uint32_t encode(float value) {
     const uint32_t magnitude = at_most(to_bits(value) & kMagnitudeMask, to_bits(kLargest));
@@ -45,24 +43,6 @@ struct E2M1 {
     }
     // The bits of 2^23 shift out of the word for all but the last two codes added.
     return (magnitudes - 17 * to_bits(0x1p23f)) | (signs & 0x88888888);
-  }
-
-  // The codes of byte `i` as two values of a 16-bit type, times kPairScaling. Their bits are only moved, to
-  // where that type has its sign and its lowest exponents.
-  template <class Half>
-  static __device__ __forceinline__ uint32_t unpack_pair(uint32_t word, int i) {
-    if constexpr (Half::kId == DType::kBF16) {
-      uint32_t codes;  // the selector's top bit fills a byte with a sign, which is clear
-      asm("prmt.b32 %0, %1, %2, %3;"
-          : "=r"(codes)
-          : "r"(word & 0x0F0F0F0F), "r"(word >> 4 & 0x0F0F0F0F), "r"(0x8480 + 0x0101 * i));
-      return codes * 0x1040 & 0x81C081C0;
-    } else {
-      constexpr uint32_t kSigns = 0x80808080;
-      const uint32_t even = (word << 4 & kSigns) | (word << 1 & ~kSigns),
-                     odd = (word & kSigns) | (word >> 3 & ~kSigns);
-      return __byte_perm(even, odd, 0x4000 + 0x1010 * i) & 0x8E008E00;
-    }
   }
 #endif
 

@@ -7,8 +7,8 @@ namespace quantops::cuda {
 
 void run(const GroupedGemm& grouped, Runtime& runtime) {
   const Stream stream(runtime);
-  const bool runs_sm90a = stream.gpu().code_path == 90 && gemm::sm90::is_runnable(runtime.device);
-  const gemm::grouped::Plan plan = gemm::grouped::make_plan(grouped, stream.gpu(), runs_sm90a);
+  const gemm::grouped::Plan plan =
+      gemm::grouped::make_plan(grouped, stream.gpu(), gemm::sm90::is_runnable(stream.gpu(), runtime.device));
   if (runtime.is_logging) {
     for (const std::string& line : describe(grouped, plan)) runtime.log(line);
   }

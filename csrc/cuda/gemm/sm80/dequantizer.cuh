@@ -100,23 +100,20 @@ class Dequantizer {
       return has_float_scales_ ? Scaling::template word<F32>(shared_at<uint32_t>(shared), zero_point)
                                : Scaling::template word<F16>(shared_at<uint16_t>(shared), zero_point);
     }
-    if constexpr (kIsNvfp4) return shared_at<uint16_t>(shared);
-    return !kIsFp4 && has_float_scales_ ? shared_at<uint32_t>(shared) : shared_at<uint8_t>(shared);
+    if constexpr (kIsNvfp4) return Scaling::template word<E4M3>(shared_at<uint16_t>(shared), 0);
+    if constexpr (kIsFp4) return Scaling::template word<E8M0>(shared_at<uint8_t>(shared), 0);
+    return has_float_scales_ ? shared_at<uint32_t>(shared) : shared_at<uint8_t>(shared);
   }
 
   __device__ __forceinline__ Words<4> decode(const CodeVector& vector, int fragment) const {
-    if constexpr (kIsFp4) {
-      const uint32_t factors = ptx::cvt_x2<T>(Scaling::factor(vector.scales, fragment / 2));
-      Words<4> pairs;
-      unrolled<4>([&](int i) {
-        pairs.at[i] = Scaling::apply(Element::template unpack_pair<T>(vector.codes.at[fragment], i), factors);
-      });
-      return pairs;
-    } else if constexpr (kIsInt4) {
+    if constexpr (Element::kBits == 4) {
       const uint32_t codes = vector.codes.at[fragment];
       Words<4> pairs;
       unrolled<4>([&](int i) {
-        pairs.at[i] = Scaling::apply(__byte_perm(codes, codes >> 4, 0x0400 + 0x0101 * i), vector.scales);
+        if constexpr (kIsInt4)
+          pairs.at[i] = Scaling::apply(codes, i, vector.scales);
+        else
+          pairs.at[i] = Scaling::apply(codes >> i / 2 * 16, i % 2, vector.scales, fragment / 2);
       });
       return pairs;
     } else {

@@ -90,8 +90,9 @@ class WeightLoader {
   int word_offsets_[kRows];
 };
 
-// A K tile of each row of x in the M tile, which the warps along y copy together, `Copies` at a time.
-template <class Element, int Copies, class Rows>
+// A K tile of each row of x in the M tile, which the warps along y copy together, `Copies` at a time. With
+// `HasFewRows`, branching around the copies of absent rows is cheaper than predicating them.
+template <class Element, int Copies, bool HasFewRows, class Rows>
 class XLoader {
  public:
   static constexpr uint32_t kVectorFragments = 16 / Element::kBits,
@@ -112,13 +113,17 @@ class XLoader {
     const auto start_from = [&](int first) {
       typename Rows::Cursor source = source_;
       source.advance(first, size_t{vector} * (16 * kVectorFragments));
-      unrolled<kCopies>([&](int i) {
+      const auto copy = [&](int i) {
         ptx::cp_async<16>(staged + target_ + (first + i * kRowsAtOnce) * kRowBytes, source.address(),
                           vector + vector_ >= schedule_.k_vectors,
                           first + i * static_cast<int>(kRowsAtOnce) < left_);
         source.advance(kRowsAtOnce);
-      });
+      };
+      copy(0);
+      if (HasFewRows && left_ <= static_cast<int>(kRowsAtOnce)) return;
+      unrolled<kCopies - 1>([&](int i) { copy(i + 1); });
     };
+    if (HasFewRows && left_ <= 0) return;
     start_from(0);
     const uint32_t cta_rows = blockDim.y * kWarpRows;
 #pragma unroll 1

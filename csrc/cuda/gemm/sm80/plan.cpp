@@ -112,7 +112,7 @@ std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu) {
 
 std::optional<Plan> make_plan(const GroupedGemm& grouped, Format format, Tile id, int64_t m_tiles,
                               GpuFacts gpu) {
-  constexpr int kWarpsPerSm = 32, kMostWarpsK = 8, kWarpsPerCta = 4;
+  constexpr int kWarpsPerSm = 11, kMostWarpsK = 8, kWarpsPerCta = 4;
   const Gemm& gemm = grouped.gemm;
   const GroupedGemm::Strides& strides = grouped.strides;
   if (!can_read(gemm, gpu) || strides.codes % 16 != 0 || (strides.scales | strides.zero_points) % 4 != 0)

@@ -47,7 +47,7 @@ inline constexpr int kRowListBytes = 512;
 // Up to this many slots, each CTA looks through all the indices, and nothing is sorted.
 inline constexpr int kMostUnsortedSlots = 256;
 
-enum class Codes : uint8_t { kAny, kFourBit, kNvfp4, kEightBit };
+enum class Codes : uint8_t { kAny, kFourBit, kNvfp4, kMxfp4 };
 
 // A CTA is `warps_k` warps that split K, for each of `warps_n` warp tiles along N.
 struct TileRule {
@@ -62,7 +62,8 @@ struct TileRule {
   constexpr bool takes(Format format) const {
     if (codes == Codes::kAny) return true;
     if (codes == Codes::kNvfp4) return format == Format::kNvfp4;
-    return (spec_of(format).codes_per_byte() == 2) == (codes == Codes::kFourBit);
+    if (codes == Codes::kMxfp4) return format == Format::kMxfp4;
+    return spec_of(format).codes_per_byte() == 2;
   }
 };
 
@@ -73,13 +74,13 @@ inline constexpr TileRule kTileRules[] = {
     // M  codes             N / SMs  tile          warps_k  warps_n
     {8,   Codes::kFourBit,  33,      Tile::kM8N16,  4,      1},
     {8,   Codes::kAny,      0,       Tile::kM8N16,  8,      1},
-    {16,  Codes::kNvfp4,    256,     Tile::kM16N16, 2,      2},
-    {16,  Codes::kNvfp4,    128,     Tile::kM16N16, 4,      2},
+    {16,  Codes::kNvfp4,    128,     Tile::kM16N16, 2,      2},
     {16,  Codes::kNvfp4,    33,      Tile::kM16N16, 4,      1},
     {16,  Codes::kNvfp4,    0,       Tile::kM16N16, 8,      2},
     {16,  Codes::kFourBit,  256,     Tile::kM16N32, 2,      2},
-    {16,  Codes::kFourBit,  33,      Tile::kM16N32, 4,      1},
-    {16,  Codes::kEightBit, 128,     Tile::kM16N32, 4,      1},
+    {16,  Codes::kMxfp4,    128,     Tile::kM16N32, 4,      1},
+    {16,  Codes::kFourBit,  128,     Tile::kM16N32, 2,      2},
+    {16,  Codes::kAny,      33,      Tile::kM16N32, 4,      1},
     {16,  Codes::kAny,      0,       Tile::kM16N32, 8,      1},
     {32,  Codes::kAny,      256,     Tile::kM32N32, 2,      2},
     {32,  Codes::kAny,      128,     Tile::kM32N32, 1,      2},

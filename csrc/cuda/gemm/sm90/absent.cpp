@@ -5,7 +5,7 @@
 
 namespace quantops::cuda::gemm::sm90 {
 
-bool is_runnable(int) { return false; }
+bool is_runnable(GpuFacts, int) { return false; }
 
 void launch(const Gemm&, const Plan&, const Stream&, Runtime&) {
   throw std::logic_error("quantops: this build has no code for sm_90a");

@@ -28,17 +28,10 @@ struct Dequantizer {
 
   template <class Scale>
   static __device__ __forceinline__ uint32_t scale_word(uint32_t stored, uint32_t zero_point) {
-    if constexpr (Element::kBits == 8) {
+    if constexpr (Element::kBits == 8)
       return to_bits(Scale::decode(stored) * Scaling::kWeightFactor);
-    } else if constexpr (kIsInt4) {
+    else
       return Scaling::template word<Scale>(stored, zero_point);
-    } else if constexpr (kIsNvfp4) {
-      float scales[4];
-      E4M3::unpack(stored, scales);
-      return ptx::mul_x2<T>(T::pack(scales), ptx::cvt_x2<T>(Scaling::kRaise));
-    } else {
-      return ptx::cvt_x2<T>(Scaling::factor(stored, 0));
-    }
   }
 
   // Lane 4g + t gets pairs t and t + 4 of each step of the 16 bytes of codes at `vector`.
@@ -54,29 +47,16 @@ struct Dequantizer {
       });
     } else {
       const Words<4> codes = shared_at<Vector<4>>(vector);
-      const uint32_t factors[] = {ptx::mov_x2<false>(scale_word), ptx::mov_x2<true>(scale_word)};
       unrolled<4>([&](int i) {
-        const uint32_t byte = __byte_perm(codes.at[i], 0, 0x4440 + t);
-        if constexpr (kIsInt4)
-          pairs.at[i] = Scaling::apply(byte * kBothHalves, scale_word);
-        else
-          pairs.at[i] = Scaling::apply(spread_fp4(byte), factors[i / 2]);
+        if constexpr (kIsInt4) {
+          pairs.at[i] = Scaling::apply(codes.at[i], t, scale_word);
+        } else {
+          const uint32_t step = ptx::prmt(codes.at[i / 2 * 2], codes.at[i / 2 * 2 + 1], 0x40 + 0x11 * t);
+          pairs.at[i] = Scaling::apply(step, i % 2, scale_word, i / 2);
+        }
       });
     }
     return pairs;
-  }
-
- private:
-  // A byte times this has its second code in the upper half.
-  static constexpr uint32_t kBothHalves = 1 + (1 << 12);
-
-  // Moves a byte's two codes to where T has its sign and its lowest exponents, one in each half.
-  // Multiplications do the shifts, because the unit for logic is the busier one.
-  static __device__ __forceinline__ uint32_t spread_fp4(uint32_t byte) {
-    constexpr int kShift = T::kId == DType::kBF16 ? 6 : 9;
-    constexpr uint32_t kMagnitudes = 0x00070007 << kShift;
-    const uint32_t magnitudes = byte * (kBothHalves << kShift), signs = byte * (kBothHalves << 12);
-    return (magnitudes & kMagnitudes) | (signs & 0x80008000);
   }
 };
 

@@ -9,14 +9,12 @@
 namespace quantops::cuda::gemm::sm90 {
 
 template <int TileM, class Weights, class Ring>
-__device__ __forceinline__ void consume(const Schedule& schedule, const ScaleSource& scales,
+__device__ __forceinline__ void consume(const Schedule& schedule,
                                         const Epilogue<typename Weights::Value>& epilogue, float4* partials,
                                         Ring pipeline) {
   using Loop = Mainloop<TileM, Weights>;
   for (TileScheduler scheduler(schedule, blockIdx.x); scheduler.has_work();) {
     const Work work = scheduler.take();
-    if (scheduler.has_work())
-      prefetch_scales<Loop::kLayout>(schedule, scales, TileScheduler(scheduler).take());
     const FragmentWriter writer(epilogue, work.expert, work.n_tile * kTileN, schedule.n);
     typename Loop::Accumulators accumulators = {};
     Loop::run(accumulators, pipeline, work.end_k_tile - work.first_k_tile);
@@ -48,18 +46,19 @@ __global__ void __maxnreg__(uses_setmaxnreg(TileM) ? 168 : 144)
   if (threadIdx.x < kConsumerThreads && !schedule.is_grouped())
     prefetch_scales<kLayout>(schedule, scales, TileScheduler(schedule, blockIdx.x).take());
   __syncthreads();
-  wait_for_earlier_kernels(next);
 
   // The shuffle shows the compiler that a warp takes one branch.
   const int producer_warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0) - kConsumerThreads / kWarpSize;
+  // Scales are the last to arrive, so their warps find out where they are before they wait.
+  if (producer_warp <= 0 || schedule.is_grouped()) wait_for_earlier_kernels(next);
   if (producer_warp < 0) {
     if constexpr (uses_setmaxnreg(TileM)) ptx::setmaxnreg_inc<kConsumerRegisters>();
-    consume<TileM, Weights>(schedule, scales, epilogue, partials, pipeline);
+    consume<TileM, Weights>(schedule, epilogue, partials, pipeline);
   } else {
     if constexpr (uses_setmaxnreg(TileM)) ptx::setmaxnreg_dec<kProducerRegisters>();
     if (producer_warp > 0) {
       try_select(typename Weights::ScaleTypes{}, scales.dtype, [&]<class Scale>(Scale) {
-        load_scales<kLayout, Weights, Scale>(schedule, scales, pipeline);
+        load_scales<kLayout, Weights, Scale>(schedule, scales, pipeline, next);
       });
     } else if (threadIdx.x == kConsumerThreads) {
       load_operands<kLayout>(schedule, maps, pipeline);

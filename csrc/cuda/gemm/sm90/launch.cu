@@ -31,7 +31,8 @@ TensorMaps tensor_maps_of(const Gemm& gemm, int64_t experts, int64_t expert_stri
 
 }  // namespace
 
-bool is_runnable(int device) {
+bool is_runnable(GpuFacts gpu, int device) {
+  if (gpu.code_path != 90) return false;
   enum Answer : char { kUnknown, kNo, kYes };
   static std::atomic<Answer> answers[INT8_MAX + 1];
   if (answers[device] == kUnknown) {

@@ -7,7 +7,7 @@ namespace quantops::cuda::gemm::sm90 {
 
 // Whether the build has code for sm_90a, and the current device loads it. Its compute capability does not
 // settle that.
-bool is_runnable(int device);
+bool is_runnable(GpuFacts gpu, int device);
 
 void launch(const Gemm& gemm, const Plan& plan, const Stream& stream, Runtime& runtime);
 // Its x has a row for each slot, in their sorted order.

@@ -39,8 +39,8 @@ struct ScaleSource {
   DType dtype;
 };
 
-// The consumers ask L2 for the start of a work's scales, two threads for each row, well before those are
-// loaded.
+// The consumers ask L2 for the start of the first work's scales, two threads for each row, while the kernel
+// before still runs.
 template <StageLayout Layout>
 __device__ __forceinline__ void prefetch_scales(const Schedule& schedule, const ScaleSource& source,
                                                 const Work& work) {
@@ -57,7 +57,7 @@ __device__ __forceinline__ void prefetch_scales(const Schedule& schedule, const 
 // has anyway.
 template <StageLayout Layout, class Weights, class Scale>
 __device__ __forceinline__ void load_scales(const Schedule& schedule, const ScaleSource& source,
-                                            Pipeline<Layout.bytes()> pipeline) {
+                                            Pipeline<Layout.bytes()> pipeline, NextKernel next) {
   using Stored = typename Weights::template StoredScales<Scale>;
   constexpr int kRowWords = Layout.words_per_row(), kRowsAtOnce = kScaleThreads / kRowWords;
   constexpr int kRows = ceil_div(kTileN, kRowsAtOnce),
@@ -81,6 +81,9 @@ __device__ __forceinline__ void load_scales(const Schedule& schedule, const Scal
           });
         });
       };
+      compute_now(source.scales.at(work.expert, first_row,
+                                   source.by_group_size.divide(min(k_tile * Layout.tile_k(), last_k))));
+      wait_for_earlier_kernels(next);
       uint32_t stored[kKTiles][kRows], zero_points[kKTiles][kRows];
       for_each_word([&](int j, int i, uint32_t band, uint32_t group) {
         stored[j][i] = ptx::ld_with_l2_prefetch<Stored>(source.scales.at(work.expert, band, group));

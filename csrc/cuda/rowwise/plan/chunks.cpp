@@ -29,6 +29,8 @@ std::optional<Choice> choose(const Planner& planner, SinkId sink, int64_t group_
 
 // `load` is the grid's threads for each multiprocessor.
 int threads_for(Kernel kernel, int64_t slots, int64_t load, bool has_mask) {
+  if (kernel.producer.kind == ProducerKind::kGated && !has_mask && slots <= tuning::kSmallGatedGridThreads)
+    return tuning::kFewChunkThreads;
   if (kernel.sink.kind != SinkKind::kStore && load > tuning::kEvenLoadFrom && load <= tuning::kEvenLoadUpTo)
     return static_cast<int>(round_up(ceil_div(load, 2), kWarpSize));
   if (slots <= tuning::kSmallGridThreads) return tuning::kFewChunkThreads;

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "cuda/rowwise/plan/planner.h"
+#include "cuda/rowwise/plan/tuning.h"
 #include "quantops/info.h"
 
 namespace quantops::cuda {
@@ -125,6 +126,7 @@ Plan make_plan(const Job& job, GpuFacts gpu) {
     throw std::logic_error("quantops: the catalog has no kernel for this call");
   // What follows the last step is someone else's kernel, which might read before it waits.
   plan.steps.back().shape.next_starts_early &= early_launch();
+  plan.steps.front().shape.gains_by_early_edge = job.rows * job.cols <= tuning::kMostEarlyEdgeValues;
   return plan;
 }
 

@@ -8,10 +8,15 @@
 
 namespace quantops::cuda::tuning {
 
+// In a larger job, blocks that start early only get in the way of the kernel before.
+inline constexpr int kMostEarlyEdgeValues = 5 << 20;
+
 // Chunk kernels: threads in a block, and the same for grids that do not fill the GPU.
 inline constexpr int kChunkThreads = 256;
 inline constexpr int kFewChunkThreads = 128;
 inline constexpr int kSmallGridThreads = 20480;
+// Gated activations keep the smaller blocks up to this many threads.
+inline constexpr int kSmallGatedGridThreads = 262144;
 
 // A grid's load is its threads for each multiprocessor. Between the first two loads a quantizer's grid is cut
 // into two blocks for each. From there to the third, it is about one wave.
