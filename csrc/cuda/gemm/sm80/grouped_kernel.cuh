@@ -18,6 +18,7 @@ struct ExpertRouting {
 
 // The rows of an M tile, from a list in shared memory.
 struct ListedRows {
+  static constexpr bool kIsOftenShort = true;
   struct Row {
     const char* x;
     uint32_t slot;

@@ -8,6 +8,7 @@ namespace quantops::cuda::gemm::sm80 {
 // The rows of an M tile, in x and in the output.
 struct AdjacentRows {
   static constexpr uint32_t expert = 0;
+  static constexpr bool kIsOftenShort = false;
   DenseRows x;
   uint32_t first, count;
 

@@ -74,10 +74,10 @@ inline constexpr TileRule kTileRules[] = {
     // M  codes             N / SMs  tile          warps_k  warps_n
     {8,   Codes::kFourBit,  33,      Tile::kM8N16,  4,      1},
     {8,   Codes::kAny,      0,       Tile::kM8N16,  8,      1},
+    {16,  Codes::kFourBit,  256,     Tile::kM16N32, 2,      2},
     {16,  Codes::kNvfp4,    128,     Tile::kM16N16, 2,      2},
     {16,  Codes::kNvfp4,    33,      Tile::kM16N16, 4,      1},
     {16,  Codes::kNvfp4,    0,       Tile::kM16N16, 8,      2},
-    {16,  Codes::kFourBit,  256,     Tile::kM16N32, 2,      2},
     {16,  Codes::kMxfp4,    128,     Tile::kM16N32, 4,      1},
     {16,  Codes::kFourBit,  128,     Tile::kM16N32, 2,      2},
     {16,  Codes::kAny,      33,      Tile::kM16N32, 4,      1},

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cuda/gemm/sm90/cost.h"
+#include "cuda/runtime/spreading.h"
 
 namespace quantops::cuda::gemm::sm90 {
 namespace {
@@ -113,7 +114,8 @@ std::optional<Plan> plan_with(const Gemm& gemm, Format format, const std::option
   schedule.by_split_ctas = Divider32(schedule.split_ctas);
   schedule.by_split_units = Divider32(at_least(schedule.split_units, 1u));
 
-  const int shared_bytes = chosen->stages * (layout.bytes() + StageLayout::kBarrierBytes);
+  const int shared_bytes = at_least(chosen->stages * (layout.bytes() + StageLayout::kBarrierBytes),
+                                    shared_bytes_to_spread(schedule.ctas, gpu));
   Plan plan = {{tile_m, gemm.dtype, format}, schedule, {schedule.ctas, kThreads, 1, shared_bytes}};
   if (chosen->split_tiles == 0) return plan;
   plan.shape.next_starts_early = true;

@@ -83,8 +83,6 @@ __global__ void __launch_bounds__(kMostThreads)
   Fetched fetched[Chunks];
   const auto fetch = [&](int j) { fetched[j] = producer.template fetch<N>(place_of(j)); };
   if constexpr (kFetchesAll) unrolled<Chunks>(fetch);
-  float global_scale;
-  if constexpr (Chunks == 1) global_scale = sink.global_scale(row);
   decltype(producer.compute(fetched[0], first)) held[Chunks];
   unrolled<Chunks>([&](int j) {
     if constexpr (!kFetchesAll) fetch(j);
@@ -92,7 +90,7 @@ __global__ void __launch_bounds__(kMostThreads)
     producer.locate(place);
     held[j] = producer.compute(fetched[j], place);
   });
-  if constexpr (Chunks != 1) global_scale = sink.global_scale(row);
+  const float global_scale = sink.global_scale(row);
   Chunk<T, N> chunks[Chunks];
   if constexpr (HasRowStatistics<Producer>)
     producer.finish(held, chunks, place_of,
