@@ -24,7 +24,7 @@ _FORMATS = _info.formats()
 _TENSORS = ("q", "scale", "global_scale", "zero_point")
 
 
-def _global_scale_of(x: Tensor) -> Tensor:
+def global_scale_of(x: Tensor) -> Tensor:
     """That of the finite groups, so that a NaN or Inf marks only its own. A stack gets `[E, 1, 1]`."""
     shape = (x.shape[0], 1, 1) if x.dim() == 3 else ()
     if x.numel() == 0:
@@ -114,7 +114,7 @@ class Quantized:
         """
         if tile_rows == 1:
             if format == "nvfp4" and global_scale is None:
-                global_scale = _global_scale_of(x)
+                global_scale = global_scale_of(x)
             q, scale = quantize_groups(x, format, group_size, layout, scale_rule, global_scale)
         elif format == "fp8" and layout == "row" and global_scale is None:
             size = _FORMATS[format].group_size if group_size is None else group_size

@@ -32,7 +32,13 @@ def refuse_stored_transforms(stored: StoredWeight) -> None:
             raise unsupported(f"a checkpoint with an online transform ('{name}')")
 
 
-def _refuse_configured_transforms(config: Config) -> None:
+def check(config: Config) -> None:
+    if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise unsupported(f"the sparse format '{sparsity}'")
+    for group in config["config_groups"].values():
+        weights = group.get("weights") if isinstance(group, Mapping) else None
+        if weights and weights.get("actorder") in ("group", "dynamic", True):
+            raise unsupported("groups that are reordered by weight_g_idx (actorder)")
     for name, scheme in (config.get("transform_config") or {}).get("config_groups", {}).items():
         for applied in scheme.get("apply", ()):
             if applied["location"] not in _FOLDED_LOCATIONS:
@@ -94,8 +100,10 @@ def _read_group(stored: StoredWeight, group: Config, format: str) -> Reading:
     if is_asymmetric and ".weight_zero_point" not in stored:
         raise Unreadable("is asymmetric, says the config, but has no .weight_zero_point")
     if format == "pack-quantized" or (kind == "int" and ".weight_packed" in stored):
+        if (kind, bits, is_asymmetric) == ("int", 8, False):
+            return pack_quantized.read_int8(stored, tile)
         if (kind, bits) != ("int", 4):
-            raise unsupported(f"the format 'pack-quantized' with {kind.upper()}{bits}")
+            raise unsupported(f"the format 'pack-quantized' with {'asymmetric ' * is_asymmetric}{kind.upper()}{bits}")
         return pack_quantized.read(stored, tile, is_asymmetric)
     if (kind, bits) == ("float", 4) and tile in ((1, 16), (1, 32)):
         return read_fp4(stored, is_nvfp4=tile == (1, 16))
@@ -109,7 +117,7 @@ def _read_group(stored: StoredWeight, group: Config, format: str) -> Reading:
 
 
 def read(stored: StoredWeight, config: Config) -> Reading:
-    _refuse_configured_transforms(config)
+    check(config)
     readings, errors = {}, []
     for group in _groups_of(stored.prefix, config):
         try:

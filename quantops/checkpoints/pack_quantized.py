@@ -1,4 +1,4 @@
-"""compressed-tensors' INT4, which holds eight codes in each int32."""
+"""compressed-tensors' INT4 and INT8, whose int32 words hold the codes of adjacent inputs."""
 
 import torch
 from torch import Tensor
@@ -9,12 +9,13 @@ from quantops.checkpoints.elements import (
     PER_TENSOR,
     Tile,
     as_grid,
+    eight_bit,
     expect_dtype,
-    expect_shape,
     has_any,
     spread_per_tensor,
     tile_count,
 )
+from quantops.checkpoints.integers import as_int8, bytes_of, int4
 from quantops.checkpoints.stored import Reading, StoredWeight, Unreadable, ambiguous, unsupported
 from quantops.checkpoints.tiles import infer_tile
 
@@ -33,18 +34,17 @@ def _stated_width(stored: StoredWeight) -> int | None:
     return int(sizes[-1])
 
 
-def _codes(stored: StoredWeight) -> Tensor:
+def _codes(stored: StoredWeight, bits: int = 4) -> Tensor:
     """The words as bytes, without those that pad a row."""
-    words, width = stored[".weight_packed"], _stated_width(stored)
-    if words.dtype != torch.int32 or words.dim() < 2:
-        raise Unreadable("needs a .weight_packed that is a matrix of torch.int32 for INT4")
+    packed, width = bytes_of(stored[".weight_packed"], "weight_packed"), _stated_width(stored)
+    words = packed.shape[-1] // 4
     if width is None:
-        width = _CODES_PER_WORD * words.shape[-1]
-    if tile_count(width, _CODES_PER_WORD) != words.shape[-1]:
-        raise unsupported(f"packed integers other than INT4 ({width} columns in {words.shape[-1]} words)")
-    if width % 2:
+        return packed
+    if tile_count(width * bits, 32) != words:
+        raise unsupported(f"packed integers other than INT{bits} ({width} columns in {words} words)")
+    if width * bits % 8:
         raise unsupported(f"INT4 with an odd number of columns ({width})")
-    return words.contiguous().view(torch.uint8)[..., : width // 2]
+    return packed[..., : width * bits // 8]
 
 
 def _zero_points(stored: Tensor, scale: Tensor) -> Tensor:
@@ -79,13 +79,13 @@ def read(stored: StoredWeight, tile: Tile, has_zero_points: bool) -> Reading:
                 raise Unreadable("needs one scale, or one or two for each expert")
             sides[name] = spread.expand(*q.shape[:-1], 1).contiguous()
         tile = PER_ROW
-    tile_rows, size = tile[0], -1 if tile[1] >= width else tile[1]
-    if tile_rows != 1 or (size != -1 and size % 2):
+    if tile[0] != 1 or (0 < tile[1] < width and tile[1] % 2):
         raise unsupported(f"INT4 in tiles of {list(tile)}")
-    sides = {name: as_grid(tensor, q) for name, tensor in sides.items()}
-    groups = 1 if size == -1 else tile_count(width, size)
-    expect_shape(sides["scale"], (*q.shape[:-1], groups), f"INT4 in {groups} groups")
-    return {"q": q, "format": "int4", "group_size": size, **sides}
+    return int4(q, group_size=tile[1], **{name: as_grid(tensor, q) for name, tensor in sides.items()})
+
+
+def read_int8(stored: StoredWeight, tile: Tile) -> Reading:
+    return eight_bit(as_int8(_codes(stored, 8)), stored[".weight_scale"], tile, (torch.int8,))
 
 
 def read_without_config(stored: StoredWeight) -> Reading:

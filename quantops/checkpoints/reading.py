@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from quantops.checkpoints import (
+    awq,
     bfl,
     comfyui,
     compressed_tensors,
     deepseek,
     fbgemm,
     gpt_oss,
+    gptq,
     mistral,
     modelopt,
     quark,
@@ -32,27 +34,36 @@ from quantops.checkpoints.stored import (
 Reader = Callable[[StoredWeight, Config], Reading]
 
 _READERS: dict[str, Reader] = {
+    "awq": awq.read,
     "bfl": bfl.read,
     "compressed-tensors": compressed_tensors.read,
     "fbgemm_fp8": fbgemm.read,
     "fp8": deepseek.read,
+    "gptq": gptq.read,
     "modelopt": modelopt.read,
     "mxfp4": gpt_oss.read,
     "mxfp8": deepseek.read,
     "quark": quark.read,
 }
+# For what a config shows of every weight.
+_CHECKS = {awq.read: awq.check, compressed_tensors.read: compressed_tensors.check, gptq.read: gptq.check, modelopt.read: modelopt.check}
 _UNSUPPORTED_KEYS = {
-    ".qweight": "the packed INT4 of GPTQ or AWQ",
     ".weight_g_idx": "groups that are reordered by weight_g_idx",
     ".svdquant_lora_a": "SVDQuant's low-rank branch",
     ".pre_quant_scale": "a pre_quant_scale on its input",
-    "_weight_scale": "ModelOpt's transposed stack of experts",
 }
-# The bias, and what describes the quantization of activations and of the KV cache.
-_HARMLESS_KEY = re.compile(
-    r"[._]bias|\.(input|output|[qkv]|kv)_(scale|scale_2|scale_ub|global_scale|zero_point)|\.[kv]_bias"
-    r"|\.(activation_scale|qscale_act|scale_input)"
+# What describes the quantization of activations and of the KV cache.
+_ACTIVATION_KEY = (
+    r"([._](input|output)|\.(kv|[qkv]))_(scale|scale_2|scale_ub|global_scale|zero_point)|\.[kv]_bias"
+    r"|[._](activation_scale|qscale_act|scale_input)"
 )
+_HARMLESS_KEY = re.compile(rf"[._]bias|{_ACTIVATION_KEY}")
+# Configs and markers are other people's JSON, in which any field can be missing or of another type.
+_MALFORMED = (AttributeError, KeyError, TypeError, ValueError, re.error)
+
+
+def describes_activations(name: str) -> bool:
+    return re.search(f"({_ACTIVATION_KEY})$", name) is not None
 
 
 def _as_mapping(config: Any) -> Config | None:
@@ -75,8 +86,10 @@ def _reader(stored: StoredWeight, config: Config | None) -> Reader:
     # ModelOpt can write ComfyUI's header too, over bytes in its own order.
     if comfyui.MARKER in stored or (comfyui.HEADER in stored.header and not modelopt.rewrote_file(stored)):
         return comfyui.read
-    if config is None:
-        return without_config.read
+    return without_config.read if config is None else _configured_reader(config)
+
+
+def _configured_reader(config: Config) -> Reader:
     if "quant_algo" in config.get("quantization", config):
         return modelopt.read
     if "qformat_weight" in config:
@@ -88,6 +101,17 @@ def _reader(stored: StoredWeight, config: Config | None) -> Reader:
     if method not in _READERS:
         raise unsupported(f"the quant_method '{method}'")
     return _READERS[method]
+
+
+def check_config(config: Config) -> None:
+    """Raises if a checkpoint's `quantization_config` alone shows that it cannot be read."""
+    try:
+        if check := _CHECKS.get(_configured_reader(config)):
+            check(config)
+    except _MALFORMED as error:
+        raise ValueError(f"the checkpoint has a malformed quantization_config ({error!r})") from error
+    except Unreadable as problem:
+        raise ValueError(f"the checkpoint {problem}") from None
 
 
 def _refuse_unsupported_keys(stored: StoredWeight) -> None:
@@ -126,8 +150,7 @@ def _read(stored: StoredWeight, config: Config | None) -> Reading:
     _refuse_unsupported_keys(stored)
     try:
         reading = _reader(stored, config)(stored, config or {})
-    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
-        # Configs and markers are other people's JSON, in which any field can be missing or of another type.
+    except _MALFORMED as error:
         raise Unreadable(f"has a malformed config or marker ({error!r})") from error
     _check_unread_keys(stored, reading)
     return _without_padded_rows(stored, reading)

@@ -33,6 +33,10 @@ class Unreadable(Exception):
     """Its text continues a sentence whose subject is the weight."""
 
 
+class Unwritable(Exception):
+    """Its text continues a sentence whose subject is the weight."""
+
+
 def ambiguous(cause: str, remedy: str = "Passing the checkpoint's `config` settles it") -> Unreadable:
     return Unreadable(f"is ambiguous: {cause}. {remedy}")
 
@@ -41,7 +45,7 @@ def unsupported(feature: str) -> Unreadable:
     return Unreadable(f"uses {feature}, which is not supported")
 
 
-def _belongs(key: str, is_stack: bool) -> bool:
+def is_key_of_weight(key: str, is_stack: bool) -> bool:
     """Stacked experts are parameters and not modules, so their keys go on with an underscore."""
     if key.startswith("_") and key not in _STACK_KEYS:
         return is_stack and "." not in key and not key.endswith(_STACK_KEYS)
@@ -58,7 +62,7 @@ class StoredWeight:
         self.all_names = dict.fromkeys(tensors.keys())
         keys = [name.removeprefix(prefix) for name in self.all_names if name.startswith(prefix)]
         is_stack = "" in keys or "_blocks" in keys
-        self.keys = [key for key in keys if _belongs(key, is_stack)]
+        self.keys = [key for key in keys if is_key_of_weight(key, is_stack)]
         self.loaded: dict[str, Tensor] = {}
 
     def __contains__(self, key: str) -> bool:

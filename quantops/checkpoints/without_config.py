@@ -43,6 +43,8 @@ def _read_fp4_or_eight_bit(q: Tensor, scale: Tensor) -> Reading:
 
 
 def read(stored: StoredWeight, config: Config) -> Reading:
+    if ".qweight" in stored:
+        raise ambiguous("it may be in any version of GPTQ's or AWQ's layouts")
     match stored.first_key(".weight_packed", ".weight", "_blocks"):
         case "_blocks":
             return gpt_oss.read(stored, config)

@@ -15,7 +15,7 @@ _TRANSFORMERS = "transformers.modeling_utils"
 _MODEL_SAVERS = (_TRANSFORMERS, "diffusers.models.modeling_utils", "huggingface_hub.hub_mixin")
 
 
-def _writes_all_weights(model: object) -> bool:
+def writes_all_weights(model: object) -> bool:
     bases = {base.__module__ for base in type(model).__mro__ if "save_pretrained" in vars(base)}
     writes_adapters = _TRANSFORMERS in bases and getattr(model, "_hf_peft_config_loaded", False)
     return not bases.isdisjoint(_MODEL_SAVERS) and not writes_adapters
@@ -24,18 +24,19 @@ def _writes_all_weights(model: object) -> bool:
 def _refuse() -> NoReturn:
     raise RuntimeError(
         "quantops.nn: save_pretrained cannot store quantized layers so that from_pretrained reads them. "
-        "Save model.state_dict(), and load that into a model after the same call of quantize_linears."
+        "Make the model with quantops.hf.load, and save the whole of it. Or save model.state_dict(), and "
+        "load that into a model after the same call of quantize_linears."
     )
 
 
-class _GuardedSave:
+class GuardedSave:
     """One model's `save_pretrained`. A strong reference would keep the model's memory after `del model`."""
 
     def __init__(self, model: Module) -> None:
         self.model: Any = weakref.ref(model)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _GuardedSave, (self.model(),)
+        return GuardedSave, (self.model(),)
 
     @property
     def __wrapped__(self) -> Any:
@@ -46,7 +47,7 @@ class _GuardedSave:
         model = self.model()
         if model is None:  # it was a temporary
             _refuse()
-        if _writes_all_weights(model) and any(isinstance(p, StoredParameter) for p in model.parameters()):
+        if writes_all_weights(model) and any(isinstance(p, StoredParameter) for p in model.parameters()):
             _refuse()
         return self.__wrapped__(*args, **kwargs)
 
@@ -54,8 +55,8 @@ class _GuardedSave:
 def guard_save_pretrained(model: Module) -> None:
     """Makes the model, and the models within it, refuse before they write any file."""
     for module in model.modules():
-        if _writes_all_weights(module):
-            vars(module)["save_pretrained"] = _GuardedSave(module)
+        if writes_all_weights(module):
+            vars(module)["save_pretrained"] = GuardedSave(module)
 
 
 def refuse_if_saving_pretrained() -> None:
@@ -64,5 +65,5 @@ def refuse_if_saving_pretrained() -> None:
     A layer does not know the models that hold it, so only the call stack can tell.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "save_pretrained" and _writes_all_weights(frame.f_locals.get("self")):
+        if frame.f_code.co_name == "save_pretrained" and writes_all_weights(frame.f_locals.get("self")):
             _refuse()

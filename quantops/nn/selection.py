@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from fnmatch import fnmatchcase
 
 import torch
@@ -104,21 +104,27 @@ def _obstacle(module: Module, tied: set[Module]) -> str | None:
 
 
 class Selection:
-    """The `names` of the layers to quantize. It keeps no module alive."""
+    """The `names` of the layers to quantize. It keeps no module alive.
 
-    def __init__(self, model: Module, skip: list[str]) -> None:
+    The modules that are `kept` stay in float as those in `skip` do. Warnings name the `caller`.
+    """
+
+    def __init__(
+        self, model: Module, skip: list[str], kept: Iterable[Module] = (), caller: str = "quantops.nn.quantize_linears"
+    ) -> None:
+        self._caller = caller
         modules = dict(model.named_modules(remove_duplicate=False))
         known = [*modules, *(name for name, _ in model.named_parameters(remove_duplicate=False))]
         for pattern in skip:
             if not any(_covers(pattern, name) for name in known):
-                message = f"quantops.nn.quantize_linears: '{pattern}' in skip names nothing in the model"
+                message = f"{caller}: '{pattern}' in skip names nothing in the model"
                 warnings.warn(message, stacklevel=3)
 
         def is_skipped(name: str) -> bool:
             return any(_covers(pattern, name) for pattern in skip)
 
         tied = set(_tied(model))
-        excluded = {*_adapters(model), *(module for name, module in modules.items() if is_skipped(name))}
+        excluded = {*kept, *_adapters(model), *(module for name, module in modules.items() if is_skipped(name))}
         obstacles = {module: _obstacle(module, tied) for module in modules.values() if module not in excluded}
         for name, module in modules.items():
             if module in obstacles and stacked.holds_experts(module):
@@ -149,13 +155,13 @@ class Selection:
         left = total - self._elements[None]
         if left > _MAX_SHARE_LEFT_IN_SILENCE * total:
             reasons = [reason for reason, _ in self._elements.most_common() if reason]
-            listed = "; ".join(f"{_shortened(self._left[reason])} ({reason})" for reason in reasons)
+            listed = "; ".join(f"{shortened(self._left[reason])} ({reason})" for reason in reasons)
             warnings.warn(
-                f"quantops.nn.quantize_linears: left {left / total:.0%} of the matrix weights unquantized: "
+                f"{self._caller}: left {left / total:.0%} of the matrix weights unquantized: "
                 f"{listed}. Name them in skip if that is intended.",
                 stacklevel=3,
             )
 
 
-def _shortened(names: list[str]) -> str:
+def shortened(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -161,18 +161,28 @@ def obstacle(module: Module) -> str | None:
     return None if _probed_gate(module) else f"{name} computes another function than quantops.nn.Experts"
 
 
-def quantized_experts(module: Any, quantized: Callable[[Tensor], Quantized]) -> Experts:
-    """The replacement of a module that has no `obstacle`."""
-    gate = _probed_gate(module)
-    assert gate is not None
-    (gate_up, down), (gate_up_bias, down_bias) = matrices_of(module), map(module._parameters.get, _BIASES)
-
+def _reordering(module: Any, gate: _Gate) -> Callable[[Tensor], Tensor] | None:
     def reordered(rows: Tensor) -> Tensor:
         halves = rows.chunk(2, 1) if module.is_concatenated else (rows[:, ::2], rows[:, 1::2])
         return _joined(halves[0], halves[1], not module.is_concatenated, 1)
 
     # `act_and_mul` takes alternating rows for "swiglu_oai", and halves otherwise.
-    if module.is_concatenated == (gate.activation == "swiglu_oai"):
+    return reordered if module.is_concatenated == (gate.activation == "swiglu_oai") else None
+
+
+def reordering(module: Module) -> Callable[[Tensor], Tensor] | None:
+    """What puts the gate and up rows of a module without an `obstacle` in the order of `Experts`, if any."""
+    gate = _probed_gate(module)
+    assert gate is not None
+    return _reordering(module, gate)
+
+
+def quantized_experts(module: Any, quantized: Callable[[Tensor], Quantized]) -> Experts:
+    """The replacement of a module that has no `obstacle`."""
+    gate = _probed_gate(module)
+    assert gate is not None
+    (gate_up, down), (gate_up_bias, down_bias) = matrices_of(module), map(module._parameters.get, _BIASES)
+    if reordered := _reordering(module, gate):
         gate_up = reordered(gate_up)
         gate_up_bias = None if gate_up_bias is None else reordered(gate_up_bias)
     return Experts(quantized(gate_up), quantized(down), *gate, gate_up_bias, down_bias)

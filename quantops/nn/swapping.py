@@ -15,7 +15,7 @@ from quantops.nn.selection import Selection, is_conv1d
 from quantops.ops.names import Format, ScaleRule
 
 
-def _matrices_of(layer: Any) -> list[Tensor]:
+def matrices_of(layer: Any) -> list[Tensor]:
     """Views of its weights as `[..., N, K]`."""
     if stacked.holds_experts(layer):
         return stacked.matrices_of(layer)
@@ -31,19 +31,20 @@ def _path_to(model: Module, name: str) -> list[Module]:
 def _is_offloaded(model: Module, name: str) -> bool:
     """Whether a hook on the layer, or on a module above it, holds the layer's true weight."""
     path = _path_to(model, name)
-    is_absent = any(matrix.is_meta for matrix in _matrices_of(path[-1]))
+    is_absent = any(matrix.is_meta for matrix in matrices_of(path[-1]))
     if is_absent and any(hasattr(module, "_hf_hook") for module in path):
         return True
     registries = (vars(module).get("_diffusers_hook") for module in path)
     return any(registry and registry.get_hook("group_offloading") for registry in registries)
 
 
-def _replacement(layer: Any, quantized: Callable[[Tensor], Quantized]) -> Module:
+def replacement_of(layer: Any, quantized: Callable[[Tensor], Quantized]) -> Module:
+    """`quantized` is called for each of the layer's matrices in turn."""
     replacement: Module
     if stacked.holds_experts(layer):
         replacement = stacked.quantized_experts(layer, quantized).train(layer.training)
     else:
-        replacement = Linear(quantized(*_matrices_of(layer)), layer.bias)
+        replacement = Linear(quantized(*matrices_of(layer)), layer.bias)
     # It takes over the very dictionaries of hooks, so that their handles still remove them.
     own = {
         "_parameters",
@@ -110,7 +111,7 @@ def quantize_linears(
         if _is_offloaded(model, name):
             problems.setdefault("the weight is offloaded: quantize first, and then offload", []).append(name)
         try:
-            for matrix in [each.to("meta") for each in _matrices_of(model.get_submodule(name))]:
+            for matrix in [each.to("meta") for each in matrices_of(model.get_submodule(name))]:
                 quantized(matrix)
         except RuntimeError as error:
             problems.setdefault(str(error), []).append(name)
@@ -128,7 +129,7 @@ def quantize_linears(
     replacements: dict[int, Module] = {}
     for name, identity in zip(names, identities, strict=True):
         if identity not in replacements:
-            replacements[identity] = _replacement(model.get_submodule(name), quantized)
+            replacements[identity] = replacement_of(model.get_submodule(name), quantized)
         model.set_submodule(name, replacements[identity])
         _inform_owners(model, name)
     return names

@@ -172,6 +172,7 @@ class QuantizedWeight(ReadOnlyTensor):
     format: Format
     group_size: int
     tile_rows: int
+    _is_hf_initialized = True  # or transformers would fill it with random values after loading
 
     def __new__(
         cls,

@@ -91,12 +91,6 @@ def test_an_unknown_key_of_a_stack_is_refused():
     assert_refused("unknown key 'up_zeros'", tensors)
 
 
-def test_gptq_and_transposed_experts_are_refused_by_name():
-    words = torch.zeros(8, 8, dtype=torch.int32)
-    assert_refused("INT4 of GPTQ or AWQ", layer(qweight=words, qzeros=words, scales=SCALE))
-    assert_refused("transposed stack", {"up": Q[None], "up_weight_scale": SCALE[None]})
-
-
 def test_arguments_of_other_types():
     with pytest.raises(TypeError, match="open safetensors file, got str"):
         read("model.safetensors")

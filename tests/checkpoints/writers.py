@@ -63,6 +63,41 @@ def nvfp4(shape, group=16):
     return q, scale, values * factors
 
 
+def _words(fields, bits=4):
+    """Packs the last dimension into int32, the first field lowest."""
+    shifted = fields.long().unflatten(-1, (-1, 32 // bits)) << torch.arange(0, 32, bits)
+    return shifted.sum(-1).to(torch.int32)
+
+
+def integers(weight, group, bits=4, is_symmetric=False):
+    """Unsigned codes, zero points, float16 scales and the values."""
+    groups, top = weight.float().unflatten(-1, (-1, group)), 2**bits - 1
+    high = groups.abs().amax(-1) if is_symmetric else groups.amax(-1).clamp(min=0)
+    low = -high if is_symmetric else groups.amin(-1).clamp(max=0)
+    scale = ((high - low) / top).half()
+    zero = torch.full_like(high, 2 ** (bits - 1)) if is_symmetric else (-low / scale).round().clamp(0, top)
+    codes = ((groups / scale[..., None]).round() + zero[..., None]).clamp(0, top)
+    return codes.flatten(-2), zero, scale, ((codes - zero[..., None]) * scale[..., None]).flatten(-2)
+
+
+def gptq(weight, group, bits=4, is_symmetric=False, version="gptq"):
+    codes, zero, scale, values = integers(weight, group, bits, is_symmetric)
+    return {
+        "qweight": _words(codes, bits).T.contiguous(),
+        "qzeros": _words((zero.T - int(version == "gptq")) % 2**bits, bits),
+        "scales": scale.T.contiguous(),
+        "g_idx": torch.arange(weight.shape[1], dtype=torch.int32) // group,
+    }, values
+
+
+def awq(weight, group):
+    def packed(fields):
+        return _words(fields.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1))
+
+    codes, zero, scale, values = integers(weight, group)
+    return {"qweight": packed(codes), "qzeros": packed(zero), "scales": scale.T.contiguous()}, values
+
+
 def swizzled(scale):
     return torch.from_numpy(lay_out(scale.view(torch.uint8).numpy(), "swizzled_batched")).view(scale.dtype)
 

@@ -65,9 +65,9 @@ def test_what_compressed_tensors_wrote_is_read_with_any_form_of_config(device, p
         assert torch.equal(read(layer(device, **stored), each).dequantize().cpu(), expected)
 
 
-def test_other_packed_integers_are_refused_by_name():
-    stored, _, config = compress("W8A16", "pack-quantized", writers.noise(8, 128))
-    assert_refused("INT8", layer(**stored), config)
+def test_packed_int8_needs_its_config():
+    stored, expected, config = compress("W8A16", "pack-quantized", writers.noise(8, 128))
+    assert torch.equal(read(layer(**stored), config).dequantize(), expected)
     assert_refused("other than INT4", layer(**stored))
 
 

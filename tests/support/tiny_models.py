@@ -91,7 +91,10 @@ def tiny_config(family, **changes):
     from transformers import CONFIG_MAPPING
 
     config_class = CONFIG_MAPPING[family]
-    return config_class(**_shrunk(config_class()) | changes)
+    fields = _shrunk(config_class()) | changes
+    if "num_hidden_layers" in changes and "layer_types" in fields:
+        fields["layer_types"] = fields["layer_types"][: changes["num_hidden_layers"]]
+    return config_class(**fields)
 
 
 def tiny_model(family, **changes):
@@ -127,3 +130,25 @@ def with_decoded_weights(model, names, format, **options):
                 weight = parameter.detach().mT if is_transposed else parameter.detach()
                 weight.copy_(quantops.Quantized.from_float(weight, format, **options).dequantize())
     return model
+
+
+def decoded_state(model, plain):
+    """The state of a quantized model in float32, as its float counterpart `plain` keeps it."""
+    state = {name: each for name, each in model.state_dict().items() if name in plain.state_dict()}
+    for name, layer in model.named_modules():
+        if isinstance(layer, quantops.nn.Linear):
+            values = layer.weight.dequantize(torch.float32)
+            state[f"{name}.weight"] = values.T if hasattr(plain.get_submodule(name), "nf") else values
+        elif isinstance(layer, quantops.nn.Experts):
+            original = plain.get_submodule(name)
+            for part in ("gate_up", "down"):
+                stack = getattr(layer, part)
+                for suffix, rows in (("", stack.weight.dequantize(torch.float32)), ("_bias", stack.bias)):
+                    if rows is None:
+                        continue
+                    if part == "gate_up" and original.is_concatenated == (layer.activation == "swiglu_oai"):
+                        rows = rows.unflatten(1, (-1, 2) if original.is_concatenated else (2, -1))
+                        rows = rows.transpose(1, 2).flatten(1, 2)
+                    is_transposed = original.is_transposed and not suffix
+                    state[f"{name}.{part}_proj{suffix}"] = rows.mT if is_transposed else rows
+    return state

@@ -1,4 +1,4 @@
-"""examples/convert_checkpoint.py, on SmolLM2-135M-Instruct (Apache-2.0) and on small random models."""
+"""`python -m quantops.hf`, on SmolLM2-135M-Instruct (Apache-2.0) and on small random models."""
 
 import json
 import re
@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import quantops
+from tests.support.hub_folders import config_in, contents, tensors_in
 
 pytestmark = pytest.mark.interop
 
@@ -15,29 +16,15 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def convert(*arguments):
-    from examples import convert_checkpoint
+    from quantops.hf.__main__ import main
 
-    convert_checkpoint.main(list(map(str, arguments)))
+    main(list(map(str, arguments)))
 
 
 def load(folder):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-
-
-def config_in(folder):
-    return json.loads((folder / "config.json").read_text())
-
-
-def tensors_in(folder):
-    from safetensors.torch import load_file
-
-    return {key: tensor for path in folder.glob("*.safetensors") for key, tensor in load_file(path).items()}
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 SIZES = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size"), 64)
@@ -271,6 +258,36 @@ def test_a_multimodal_model_has_its_language_model_converted(tmp_path, family, a
     assert packed and all("language_model" in key for key in packed)
 
 
+@pytest.mark.parametrize("format", ["int4", "int8", "mxfp8"])
+def test_the_other_formats(tmp_path, format):
+    target = assert_converts(save_tiny(tmp_path, "llama", intermediate_size=96), "--format", format)
+    weights = config_in(target)["quantization_config"]["config_groups"]["group_0"]["weights"]
+    assert weights.get("group_size") == {"int4": 32, "int8": None, "mxfp8": 32}[format]
+
+
+def test_experts_in_mxfp8_are_refused(tmp_path):
+    assert_refused(save_tiny(tmp_path, "mixtral", **EXPERTS), "misreads experts", "--format", "mxfp8")
+
+
+def test_stacks_of_experts_become_layers(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    source = save_tiny(tmp_path, "qwen3_moe", **EXPERTS)
+    AutoModelForCausalLM.from_pretrained(source).save_pretrained(tmp_path / "stacks", save_original_format=False)
+    assert "model.layers.1.mlp.experts.down_proj" in tensors_in(tmp_path / "stacks")
+    assert "model.layers.1.mlp.experts.2.up_proj.weight_packed" in tensors_in(assert_converts(tmp_path / "stacks"))
+
+
+@pytest.mark.parametrize(("family", "sizes"), [("llama", {}), ("mixtral", EXPERTS)])
+def test_the_result_is_what_load_makes_of_the_source(tmp_path, family, sizes):
+    from quantops import hf
+
+    source = save_tiny(tmp_path, family, **sizes)
+    convert(source, tmp_path / "target", "--format", "nvfp4")
+    ids = torch.arange(2, 10)[None]
+    assert torch.equal(hf.load(tmp_path / "target")(ids).logits, hf.load(source, "nvfp4")(ids).logits)
+
+
 def test_a_model_saved_without_its_prefix_converts(tmp_path):
     assert_converts(save_tiny(tmp_path, "bloom", auto="AutoModel"))
 
@@ -337,7 +354,7 @@ def test_a_device_that_is_not_there_is_refused(small_model):
 def test_a_mistyped_path_does_not_reach_the_hub(small_model, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        "examples.convert_checkpoint.snapshot_download", lambda *_, **__: pytest.fail("asked")
+        "quantops.hf.files.snapshot_download", lambda *_, **__: pytest.fail("asked")
     )
     with pytest.raises(SystemExit, match="folder"):
         convert(name, "target")
@@ -345,7 +362,7 @@ def test_a_mistyped_path_does_not_reach_the_hub(small_model, tmp_path, monkeypat
 
 def test_sigterm_leaves_nothing_behind(small_model, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "examples.convert_checkpoint.save_file", lambda *_: signal.raise_signal(signal.SIGTERM)
+        "quantops.hf.__main__.save_file", lambda *_: signal.raise_signal(signal.SIGTERM)
     )
     previous_handler = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("SIGTERM was not handled"))
     try:
