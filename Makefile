@@ -47,8 +47,8 @@ test-portable: install $(VENV)/test.installed ## Test the CPU loops that do with
 test-interop: install $(VENV)/test.installed $(VENV)/interop.installed ## Compare with other libraries on a real model (downloads it)
 	$(PYTEST) -m interop $(ARGS)
 
-test-models: install $(VENV)/test.installed $(VENV)/interop.installed ## Quantize a tiny model of each causal family in transformers
-	$(BIN)/python -m tools.sweep_models $(ARGS)
+test-models: install $(VENV)/test.installed $(VENV)/interop.installed ## Check a tiny model of each causal family in transformers
+	for sweep in models loading; do $(BIN)/python -m tools.sweep_$$sweep $(ARGS) || exit; done
 
 test-pre-hopper: install $(VENV)/test.installed ## Run the code for sm_75 and sm_80 on a newer GPU
 	$(BIN)/python -m tools.test_pre_hopper $(ARGS)

@@ -1,6 +1,6 @@
-"""Generate text with a Hugging Face causal model, before and after its linear layers are quantized.
+"""Generate text with a Hugging Face causal model, in bfloat16 and then with quantized weights.
 
-Needs `transformers`.
+Needs the extra `[hf]`.
 """
 
 from __future__ import annotations
@@ -11,8 +11,9 @@ import time
 from typing import Any
 
 import torch
+from transformers import AutoTokenizer
 
-import quantops
+from quantops import hf
 
 
 def parse_options() -> argparse.Namespace:
@@ -45,18 +46,14 @@ def report(title: str, model: Any, tokenizer: Any, options: argparse.Namespace) 
 
 def main() -> None:
     options = parse_options()
-    try:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(options.model)
-        model: Any = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
-    except (ImportError, OSError, ValueError) as error:
-        sys.exit(f"cannot load {options.model}: {error}")
-    report("bfloat16", model.to(options.device), tokenizer, options)
-
-    rule = "search" if options.format.endswith("4") else None
-    names = quantops.nn.quantize_linears(model, options.format, scale_rule=rule, skip=["lm_head"])
-    report(f"{options.format} in {len(names)} layers", model, tokenizer, options)
+    for format in (None, options.format):
+        try:
+            model = hf.load(options.model, format, dtype=torch.bfloat16, device_map=options.device)
+            tokenizer = AutoTokenizer.from_pretrained(options.model)
+        except (OSError, ValueError) as error:
+            sys.exit(f"cannot load {options.model}: {error}")
+        report(format or "bfloat16", model, tokenizer, options)
+        del model
 
 
 if __name__ == "__main__":

@@ -67,10 +67,14 @@ def check(family: str, format: Any, folder: Path, other_process: Executor) -> Ou
     try:
         model.save_pretrained(folder / "saved")
     except ValueError as error:
-        return Outcome("WRONG" if (folder / "saved").exists() else "loads, but refuses to save", described(error))
+        return Outcome(
+            "WRONG" if (folder / "saved").exists() else "loads, but refuses to save", described(error)
+        )
     if other_process.submit(_reloaded_logits, folder / "saved").result() != logits(model).tolist():
         return Outcome("WRONG", "the saved model has other logits")
-    if format == "nvfp4" and any(each.dim() == 3 for name, each in model.named_parameters() if name.endswith(".q")):
+    if format == "nvfp4" and any(
+        each.dim() == 3 for name, each in model.named_parameters() if name.endswith(".q")
+    ):
         return Outcome("right, with experts in nvfp4", "")
     stock = transformers.AutoModelForCausalLM.from_pretrained(folder / "saved")
     logits(stock)  # decodes its weights

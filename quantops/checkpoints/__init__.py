@@ -3,4 +3,12 @@
 from quantops.checkpoints.reading import check_config, describes_activations, read_weight
 from quantops.checkpoints.stored import Config, ConfigObject, Tensors, is_key_of_weight
 
-__all__ = ["Config", "ConfigObject", "Tensors", "check_config", "describes_activations", "is_key_of_weight", "read_weight"]
+__all__ = [
+    "Config",
+    "ConfigObject",
+    "Tensors",
+    "check_config",
+    "describes_activations",
+    "is_key_of_weight",
+    "read_weight",
+]

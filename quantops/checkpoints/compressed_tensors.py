@@ -103,7 +103,9 @@ def _read_group(stored: StoredWeight, group: Config, format: str) -> Reading:
         if (kind, bits, is_asymmetric) == ("int", 8, False):
             return pack_quantized.read_int8(stored, tile)
         if (kind, bits) != ("int", 4):
-            raise unsupported(f"the format 'pack-quantized' with {'asymmetric ' * is_asymmetric}{kind.upper()}{bits}")
+            raise unsupported(
+                f"the format 'pack-quantized' with {'asymmetric ' * is_asymmetric}{kind.upper()}{bits}"
+            )
         return pack_quantized.read(stored, tile, is_asymmetric)
     if (kind, bits) == ("float", 4) and tile in ((1, 16), (1, 32)):
         return read_fp4(stored, is_nvfp4=tile == (1, 16))

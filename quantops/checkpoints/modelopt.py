@@ -58,7 +58,9 @@ def _as_linear(stack: StoredWeight) -> StoredWeight:
     """Llama 4's and gpt-oss's experts stay stacked, and their codes and scales are transposed."""
     keys = {"": ".weight", "_weight_scale": ".weight_scale", "_weight_scale_2": ".weight_scale_2"}
     tensors = {stack.prefix + new: stack[old] for old, new in keys.items() if old in stack}
-    return StoredWeight({key: each.mT if each.dim() == 3 else each for key, each in tensors.items()}, stack.prefix)
+    return StoredWeight(
+        {key: each.mT if each.dim() == 3 else each for key, each in tensors.items()}, stack.prefix
+    )
 
 
 def _entry_for(layer: str, entries: Config) -> Config:

@@ -46,7 +46,12 @@ _READERS: dict[str, Reader] = {
     "quark": quark.read,
 }
 # For what a config shows of every weight.
-_CHECKS = {awq.read: awq.check, compressed_tensors.read: compressed_tensors.check, gptq.read: gptq.check, modelopt.read: modelopt.check}
+_CHECKS: dict[Reader, Callable[[Config], None]] = {
+    awq.read: awq.check,
+    compressed_tensors.read: compressed_tensors.check,
+    gptq.read: gptq.check,
+    modelopt.read: modelopt.check,
+}
 _UNSUPPORTED_KEYS = {
     ".weight_g_idx": "groups that are reordered by weight_g_idx",
     ".svdquant_lora_a": "SVDQuant's low-rank branch",

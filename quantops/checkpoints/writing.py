@@ -33,11 +33,17 @@ def _strategy(weight: "Quantized") -> dict[str, Any]:
     elif size != _FIXED_GROUPS[weight.format]:
         raise Unwritable(f"is {weight.format} in groups of {size}")
     if width % size:
-        raise Unwritable(f"has a width of {width}, which is no multiple of {size}, and other loaders refuse that")
+        raise Unwritable(
+            f"has a width of {width}, which is no multiple of {size}, and other loaders refuse that"
+        )
     if weight.tile_rows != 1:
         return {"strategy": "block", "block_structure": [weight.tile_rows, size]}
     # A narrow layer with one group of INT4 most likely has the scheme of the model's other layers.
-    if size == width and weight.format not in _FIXED_GROUPS and not (weight.format == "int4" and width <= 128):
+    if (
+        size == width
+        and weight.format not in _FIXED_GROUPS
+        and not (weight.format == "int4" and width <= 128)
+    ):
         return {"strategy": "channel"}
     return {"strategy": "tensor_group" if weight.format == "nvfp4" else "group", "group_size": size}
 

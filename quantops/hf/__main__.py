@@ -55,7 +55,9 @@ def _convert(options: argparse.Namespace) -> None:
     device = torch.device(options.device)
     if device.type != "cpu" and (device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()):
         raise ValueError(f"the device {device} is not available")
-    source = Checkpoint(fetch(options.model, ignore_patterns=[*_LEFT_OUT, *(f"{each}/*" for each in _LEFT_OUT)]))
+    source = Checkpoint(
+        fetch(options.model, ignore_patterns=[*_LEFT_OUT, *(f"{each}/*" for each in _LEFT_OUT)])
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         converter = Converter(source, options.format, options.group_size, options.scale_rule, options.device)
@@ -83,7 +85,9 @@ def main(arguments: list[str] | None = None) -> None:
     add("model", help="a name on the Hugging Face hub, or a folder")
     add("target", type=Path, help="the folder to create")
     add("--format", choices=_info.formats(), help="default: nvfp4, or for a model with experts mxfp4")
-    add("--group-size", type=int, help="default: for int4 the largest of 128, 64 and 32 that fits every layer")
+    add(
+        "--group-size", type=int, help="default: for int4 the largest of 128, 64 and 32 that fits every layer"
+    )
     add("--scale-rule", help="default: search for four bits")
     add("--shard-mb", type=float, default=1000, help="a shard is written once it holds this much")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")

@@ -17,7 +17,14 @@ from quantops.checkpoints.stored import Unwritable
 from quantops.checkpoints.writing import scheme_of, tensors_of
 from quantops.hf import stock
 from quantops.hf.files import Checkpoint
-from quantops.hf.recipe import FP4_FORMATS, Recipe, float32_patterns, joined_matrix, reasons_to_keep, shared_global_scale
+from quantops.hf.recipe import (
+    FP4_FORMATS,
+    Recipe,
+    float32_patterns,
+    joined_matrix,
+    reasons_to_keep,
+    shared_global_scale,
+)
 from quantops.hf.routes import Routes, file_matrices
 from quantops.hf.transformers_models import skeleton_of
 from quantops.nn import stacked
@@ -27,7 +34,9 @@ from quantops.ops.names import Format, ScaleRule
 def _skeletons(source: Checkpoint) -> list[Any]:
     """The class that was saved, and then the causal model if that differs, as for a multimodal one."""
     config = transformers.AutoConfig.from_pretrained(source.folder)
-    classes = [getattr(transformers, each) for each in config.architectures or () if hasattr(transformers, each)][:1]
+    classes = [
+        getattr(transformers, each) for each in config.architectures or () if hasattr(transformers, each)
+    ][:1]
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
     if is_causal or not classes:
         classes.append(transformers.AutoModelForCausalLM)
@@ -44,7 +53,12 @@ class Converter:
     """Plans which layers of `source` to convert, and notes in `kept` why each other matrix is left."""
 
     def __init__(
-        self, source: Checkpoint, format: Format | None, group_size: int | None, scale_rule: ScaleRule | None, device: str
+        self,
+        source: Checkpoint,
+        format: Format | None,
+        group_size: int | None,
+        scale_rule: ScaleRule | None,
+        device: str,
     ) -> None:
         if source.is_diffusers:
             raise ValueError("it is a diffusers model. Use quantops.hf.load and save_pretrained")
@@ -59,8 +73,12 @@ class Converter:
         self.dtype = torch.bfloat16 if self.format in FP4_FORMATS else self.model.dtype
 
         self.tensors = dict(source.meta_tensors)
-        self.readers: dict[str, Callable[[], Tensor]] = {key: functools.partial(source.read, key) for key in self.tensors}
-        self.float32 = float32_patterns(self.model, torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float16)
+        self.readers: dict[str, Callable[[], Tensor]] = {
+            key: functools.partial(source.read, key) for key in self.tensors
+        }
+        self.float32 = float32_patterns(
+            self.model, torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float16
+        )
         self.reasons = reasons_to_keep(self.model, self.float32)
         self._split_stacks()
         self.destinations = {model: self._destinations(model) for model in self.models}
@@ -73,7 +91,9 @@ class Converter:
         self._keep_what_loads_together(layers)
         self.converted = [layer for layer in layers if layer not in self.kept]
         if not self.converted:
-            raise ValueError(f"it has no layer that can be converted ({'; '.join(sorted({*self.kept.values()}))})")
+            raise ValueError(
+                f"it has no layer that can be converted ({'; '.join(sorted({*self.kept.values()}))})"
+            )
         self.schemes = {layer: scheme_of(self._planned(layer)) for layer in self.converted}
         stock.check_experts(self.schemes)
         self.joined = defaultdict(list)
@@ -81,11 +101,17 @@ class Converter:
             self.joined[joined_matrix(layer, self._width(layer))].append(layer)
 
     def _split_stacks(self) -> None:
-        """Experts that are stored as one stack become a layer each, where transformers can stack those again."""
+        """Stacked experts become a layer each, where transformers can stack those again."""
         for name, route in Routes(self.model, self.tensors).of.items():
             key, module = next(iter(route.patterns)), self.model.get_submodule(name.rpartition(".")[0])
-            is_stack = self.tensors[key].dim() == 3 and name.endswith(stacked.MATRICES) and route.converter is None
-            if not (is_stack and stacked.holds_experts(module)) or module.is_transposed or module in self.reasons:
+            is_stack = (
+                self.tensors[key].dim() == 3 and name.endswith(stacked.MATRICES) and route.converter is None
+            )
+            if (
+                not (is_stack and stacked.holds_experts(module))
+                or module.is_transposed
+                or module in self.reasons
+            ):
                 continue
             if layers := file_matrices(self.model, {name: self.tensors[key].shape}):
                 stack = self.tensors.pop(key).flatten(0, 1)
@@ -99,7 +125,11 @@ class Converter:
     def _destinations(self, model: Any) -> dict[str, tuple[str, bool]]:
         """The parameter that each tensor loads into, and whether it is rearranged on the way."""
         routes = dict.fromkeys(Routes(model, self.tensors).of.values())
-        return {key: (each.first_parameter, each.converter is not None) for each in routes for key in each.patterns}
+        return {
+            key: (each.first_parameter, each.converter is not None)
+            for each in routes
+            for key in each.patterns
+        }
 
     def _width(self, layer: str) -> int:
         return self.tensors[f"{layer}.weight"].shape[1]
@@ -125,7 +155,9 @@ class Converter:
         if any(parameter in pair for pair in self.model.all_tied_weights_keys.items()):
             return "tied to another layer"
         # The other formats are decoded to the dtype of their scale.
-        if self.format not in FP4_FORMATS and any(re.search(each, f"{parameter}_scale") for each in self.float32):
+        if self.format not in FP4_FORMATS and any(
+            re.search(each, f"{parameter}_scale") for each in self.float32
+        ):
             return "the model would load it in float32"
         return None
 
@@ -145,13 +177,19 @@ class Converter:
         """A loader reads a joined matrix, or a block of experts, all in one format."""
 
         def unit(layer: str) -> str | tuple[str, int]:
-            return expert[1] if (expert := stock.EXPERT.match(layer)) else joined_matrix(layer, self._width(layer))
+            return (
+                expert[1]
+                if (expert := stock.EXPERT.match(layer))
+                else joined_matrix(layer, self._width(layer))
+            )
 
         spoiled = {}
         for layer, reason in self.kept.items():
             module = self._module_of(layer)
             if module is not None and stock.EXPERT.match(layer) and self.format != "fp8":
-                raise ValueError(f"{layer}: {reason}, and transformers loses experts that are kept beside packed layers")
+                raise ValueError(
+                    f"{layer}: {reason}, and transformers loses experts that are kept beside packed layers"
+                )
             if module is not None and module not in self.reasons:
                 spoiled[unit(layer)] = layer
         for layer in layers:
@@ -200,7 +238,9 @@ class Converter:
         return _in_bfloat16(config) | {"dtype": "bfloat16"} if self.format in FP4_FORMATS else config
 
     def rehearse_loading(self) -> None:
-        stored = {name: each for key in self.tensors for name, each in self._convert(key, self.tensors[key]).items()}
+        stored = {
+            name: each for key in self.tensors for name, each in self._convert(key, self.tensors[key]).items()
+        }
         for model, destinations in self.destinations.items():
             config = copy.deepcopy(model.config)
             config.dtype, config.quantization_config = self.dtype, copy.deepcopy(self._quantization_config)

@@ -1,4 +1,4 @@
-"""Making diffusers' models. diffusers has no way to add a quantizer for one call, so accelerate fills them."""
+"""Making diffusers' models. diffusers cannot add a quantizer for one call, so accelerate fills them."""
 
 import re
 from typing import Any
@@ -18,7 +18,9 @@ _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 def skeleton_of(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
     """Its buffers are real, because files lack some."""
     with init_empty_weights():
-        model = model_class.from_config({key: each for key, each in config.items() if key != "quantization_config"})
+        model = model_class.from_config(
+            {key: each for key, each in config.items() if key != "quantization_config"}
+        )
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and not {*name.split(".")} & {*(model._keep_in_fp32_modules or ())}:
             parameter.data = parameter.data.to(dtype)
@@ -39,11 +41,17 @@ def _device_map(model: Any, device_map: Any = "cpu", max_memory: Any = None) -> 
     if device_map in _STRATEGIES:
         whole = {"no_split_module_classes": model._get_no_split_modules(device_map)}
         if device_map != "sequential":
-            max_memory = get_balanced_memory(model, max_memory, low_zero=device_map == "balanced_low_0", **whole)
+            max_memory = get_balanced_memory(
+                model, max_memory, low_zero=device_map == "balanced_low_0", **whole
+            )
         device_map = infer_auto_device_map(model, max_memory, **whole)
-    devices = device_map if isinstance(device_map, dict) else {"": "cpu" if device_map is None else device_map}
+    devices = (
+        device_map if isinstance(device_map, dict) else {"": "cpu" if device_map is None else device_map}
+    )
     if "disk" in devices.values():
-        raise ValueError("a diffusers model cannot be offloaded to disk as it loads. Use enable_group_offload")
+        raise ValueError(
+            "a diffusers model cannot be offloaded to disk as it loads. Use enable_group_offload"
+        )
     return devices
 
 
@@ -64,7 +72,9 @@ def load(plan: Plan, name: str, options: dict[str, Any]) -> tuple[Any, list[str]
     if (missing := sorted(expected.keys() - state.keys())) or unused:
         return model, missing, unused
     places = {key: _device_of(key, devices) for key in state}
-    tensors = {key: each.to(places[key], expected[key].dtype) for key, each in tqdm(state.items(), "Loading weights")}
+    tensors = {
+        key: each.to(places[key], expected[key].dtype) for key, each in tqdm(state.items(), "Loading weights")
+    }
     model.load_state_dict(tensors, assign=True)
     model.register_to_config(_name_or_path=name)
     if len({*devices.values()}) > 1:

@@ -14,7 +14,11 @@ from quantops.checkpoints import Config, check_config
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 # Where older exports keep their quantization config, and the method that each file implies.
-_SIDE_CONFIGS = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_SIDE_CONFIGS = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 # What has been read from an open file stays in memory until it is closed.
 _MOST_MAPPED_BYTES = 64 << 20
 
@@ -60,24 +64,36 @@ class Checkpoint:
         self, source: str | os.PathLike[str], subfolder: str = "", variant: str | None = None, **hub: Any
     ) -> None:
         def fetched(*patterns: str) -> Path:
-            return fetch(source, allow_patterns=[str(Path(subfolder, each)) for each in patterns], **hub) / subfolder
+            return (
+                fetch(source, allow_patterns=[str(Path(subfolder, each)) for each in patterns], **hub)
+                / subfolder
+            )
 
         folder = self.folder = fetched("*.json", "*.py")
         if (folder / "adapter_config.json").exists():
             raise ValueError(f"{folder} holds an adapter, which must be merged or added to the loaded model")
         if (folder / "model_index.json").exists():
-            raise ValueError(f"{folder} holds a pipeline. Name one of its models, as in subfolder='transformer'")
+            raise ValueError(
+                f"{folder} holds a pipeline. Name one of its models, as in subfolder='transformer'"
+            )
         self.config = read_json(folder / "config.json")
         self.is_diffusers = "_class_name" in self.config
         self.quantization = _quantization_config(folder, self.config)
         if self.quantization is not None:
             check_config(self.quantization)
 
-        stem, tag = "diffusion_pytorch_model" if self.is_diffusers else "model", f".{variant}" if variant else ""
+        stem, tag = (
+            "diffusion_pytorch_model" if self.is_diffusers else "model",
+            f".{variant}" if variant else "",
+        )
         single, index = f"{stem}{tag}.safetensors", f"{stem}.safetensors.index{tag}.json"
-        is_sharded = (folder / index).exists() and (self.is_diffusers or not (fetched(single) / single).exists())
+        is_sharded = (folder / index).exists() and (
+            self.is_diffusers or not (fetched(single) / single).exists()
+        )
         entry = folder / self.config.get("transformers_weights", index if is_sharded else single)
-        names = sorted({*read_json(entry)["weight_map"].values()}) if entry.suffix == ".json" else [entry.name]
+        names = (
+            sorted({*read_json(entry)["weight_map"].values()}) if entry.suffix == ".json" else [entry.name]
+        )
         fetched(*names)
         self.weight_files = {entry, *(folder / name for name in names)}
         self.paths: dict[str, Path] = {}

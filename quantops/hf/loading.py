@@ -45,7 +45,9 @@ def _dtype(given: Any, weights: StoredWeights, format: Format | None) -> torch.d
     return dtype  # type: ignore[no-any-return]
 
 
-def _plan(model: Any, weights: StoredWeights, dtype: torch.dtype, recipe: tuple[Any, ...] | None, key_mapping: Any) -> Plan:
+def _plan(
+    model: Any, weights: StoredWeights, dtype: torch.dtype, recipe: tuple[Any, ...] | None, key_mapping: Any
+) -> Plan:
     plan = Plan(model, weights, dtype, key_mapping)
     if weights.packed:
         plan.keep_packed()
@@ -82,11 +84,15 @@ def load(
     if format is not None and weights.packed:
         raise ValueError(f"{source} is quantized already, so load it without a format")
 
-    library = importlib.import_module(f"quantops.hf.{'diffusers' if checkpoint.is_diffusers else 'transformers'}_models")
+    library = importlib.import_module(
+        f"quantops.hf.{'diffusers' if checkpoint.is_diffusers else 'transformers'}_models"
+    )
     dtype = _dtype(options.pop("dtype", None) or options.pop("torch_dtype", None), weights, format)
     recipe = None if format is None else (format, group_size, scale_rule, skip)
     key_mapping = options.pop("key_mapping", None)
-    plan = _plan(library.skeleton(checkpoint, model_class, dtype, options), weights, dtype, recipe, key_mapping)
+    plan = _plan(
+        library.skeleton(checkpoint, model_class, dtype, options), weights, dtype, recipe, key_mapping
+    )
     model, missing, unused = library.load(plan, str(source), options)
     problems = [f"lacks {shortened(missing)}"] * bool(missing)
     problems += [f"has {shortened(unused)}, for which the model has no place"] * bool(unused)

@@ -1,6 +1,7 @@
 """Which of a model's layers load packed, and how each tensor of its state is made when it is needed."""
 
 import functools
+import itertools
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -40,7 +41,9 @@ class Pending:
     def to(self, device: Device, dtype: torch.dtype | None = None) -> Tensor:
         tensor = self.make(device)
         # A copy, because it may be a view of a file.
-        copied = tensor.to(device, None if self.is_stored else dtype, memory_format=torch.contiguous_format, copy=True)
+        copied = tensor.to(
+            device, None if self.is_stored else dtype, memory_format=torch.contiguous_format, copy=True
+        )
         return StoredParameter(copied) if self.is_stored else copied
 
 
@@ -71,7 +74,11 @@ class Plan:
     """`model` is a float skeleton, which this leaves as it is."""
 
     def __init__(
-        self, model: Any, weights: StoredWeights, dtype: torch.dtype, key_mapping: dict[str, str] | None = None
+        self,
+        model: Any,
+        weights: StoredWeights,
+        dtype: torch.dtype,
+        key_mapping: dict[str, str] | None = None,
     ) -> None:
         self.model, self.weights, self.dtype = model, weights, dtype
         self.routes = Routes(model, weights.meta_tensors, key_mapping)
@@ -96,7 +103,9 @@ class Plan:
         for name, shape in self.routes.shapes.items():
             if name in state and shape != state[name].shape:
                 keys = shortened([*self.routes.of[name].patterns])
-                raise ValueError(f"{name} has to be {list(state[name].shape)}, but is {list(shape)} from {keys}")
+                raise ValueError(
+                    f"{name} has to be {list(state[name].shape)}, but is {list(shape)} from {keys}"
+                )
 
     def keep_packed(self) -> None:
         """Plans for the checkpoint's packed weights. Those that no layer of ours can hold are decoded."""
@@ -105,7 +114,11 @@ class Plan:
             if all(makers.values()):
                 self._makers[name] = makers  # type: ignore[assignment]
         kept = {matrix for makers in self._makers.values() for matrix in makers}
-        packed = [name for name, route in self.routes.of.items() if route.patterns.keys() & self.weights.packed.keys()]
+        packed = [
+            name
+            for name, route in self.routes.of.items()
+            if route.patterns.keys() & self.weights.packed.keys()
+        ]
         for name in kept:
             del self.routes.shapes[name]
         if decoded := [name for name in packed if name not in kept]:
@@ -140,13 +153,15 @@ class Plan:
 
         return make
 
-    def quantize(self, format: Format, group_size: int | None, scale_rule: ScaleRule | None, skip: list[str]) -> None:
+    def quantize(
+        self, format: Format, group_size: int | None, scale_rule: ScaleRule | None, skip: list[str]
+    ) -> None:
         """Plans to quantize the checkpoint's float weights."""
         kept = reasons_to_keep(self.model, float32_patterns(self.model, self.dtype))
         selection = Selection(self.model, skip, kept, "quantops.hf.load")
         layers = self._layers(selection)
         widths = {name: [each.shape[-1] for each in matrices_of(layer)] for name, layer in layers.items()}
-        recipe = Recipe.with_defaults(format, group_size, scale_rule, sum(widths.values(), []))
+        recipe = Recipe.with_defaults(format, group_size, scale_rule, itertools.chain(*widths.values()))
         joined = defaultdict(list)
         for name, layer in layers.items():
             if not stacked.holds_experts(layer):
@@ -169,12 +184,16 @@ class Plan:
                 raise ValueError(f"cannot quantize {name}, so name it in skip: {error}") from error
 
         for name, layer in layers.items():
-            self._makers[name] = {matrix: functools.partial(make, name, matrix) for matrix in _holders(name, layer)}
+            self._makers[name] = {
+                matrix: functools.partial(make, name, matrix) for matrix in _holders(name, layer)
+            }
         selection.warn_if_much_is_left()
 
     def _float_matrix(self, matrix: str, layer: Any, device: Device) -> Tensor:
         """As `[..., N, K]`, with its rows in the order that the quantized layer has."""
-        values = (self.model.get_parameter(matrix).detach() if device == "meta" else self._float(matrix)).to(device)
+        values = (self.model.get_parameter(matrix).detach() if device == "meta" else self._float(matrix)).to(
+            device
+        )
         if not stacked.holds_experts(layer):
             return values.T if is_conv1d(layer) else values
         values = values.mT if layer.is_transposed else values
@@ -201,7 +220,9 @@ class Plan:
             return route.run(self.weights.read_float)
 
         takers = {route: _one_by_one(functools.partial(run, route)) for route in self.routes.of.values()}
-        state = {name: Pending(functools.partial(takers[route], name)) for name, route in self.routes.of.items()}
+        state = {
+            name: Pending(functools.partial(takers[route], name)) for name, route in self.routes.of.items()
+        }
         for name, makers in self._makers.items():
             layer = self.model.get_submodule(name)
             for matrix, holder in _holders(name, layer).items():

@@ -42,7 +42,9 @@ class Recipe:
             group_size = next(fitting, _INT4_GROUP_SIZES[-1])
         elif group_size is None and format in ("fp8", "int8"):
             group_size = -1
-        recipe = cls(format, group_size, scale_rule or ("search" if format in (*FP4_FORMATS, "int4") else None))
+        recipe = cls(
+            format, group_size, scale_rule or ("search" if format in (*FP4_FORMATS, "int4") else None)
+        )
         recipe.quantize(torch.empty(2, 256, device="meta"), torch.bfloat16)  # raises for bad options
         return recipe
 
@@ -95,7 +97,11 @@ def reasons_to_keep(model: Any, float32: list[str]) -> dict[Module, str]:
         if any(each.search(name) for each in expressions)
     }
     is_rwkv = getattr(model.config, "model_type", None) == "rwkv"
-    rescaled = [each for name, each in modules.items() if is_rwkv and name.endswith(("attention.output", "feed_forward.value"))]
+    rescaled = [
+        each
+        for name, each in modules.items()
+        if is_rwkv and name.endswith(("attention.output", "feed_forward.value"))
+    ]
     return (
         dict.fromkeys(rescaled, "the model rescales it as it runs")
         | dict.fromkeys(wide, "the model would load it in float32")

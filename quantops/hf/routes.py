@@ -58,7 +58,7 @@ class Route:
     def run(self, tensor_of: Callable[[str], Tensor]) -> dict[str, Tensor]:
         if self.converter is None:
             return {self.first_parameter: tensor_of(next(iter(self.patterns)))}
-        converter = copy.deepcopy(self.converter)
+        converter: Any = copy.deepcopy(self.converter)
         for key, pattern in self.patterns.items():
             converter.add_tensor(self.first_parameter, key, pattern, functools.partial(tensor_of, key))
         results = converter.convert(self.first_parameter, model=self.model, config=self.model.config)
@@ -90,7 +90,7 @@ def _in_natural_order(key: str) -> list[tuple[int, str]]:
 
 
 class Routes:
-    """`of` has the route of each parameter or buffer that the checkpoint fills. The other keys are `unused`."""
+    """`of` has the route of each tensor that the checkpoint fills. Its other keys are `unused`."""
 
     def __init__(self, model: Any, meta_tensors: Tensors, key_mapping: dict[str, str] | None = None) -> None:
         is_transformers = isinstance(model, PreTrainedModel)
@@ -106,7 +106,9 @@ class Routes:
         for key in sorted(meta_tensors, key=_in_natural_order):
             name, pattern = rename_source_key(key, renamings, converters, prefix, state)
             if name not in state:
-                name, pattern = rename_source_key(key, [], [], prefix, state) if key in state else (name, None)
+                name, pattern = (
+                    rename_source_key(key, [], [], prefix, state) if key in state else (name, None)
+                )
             if name not in state:
                 self.unused.append(key)
                 continue

@@ -37,7 +37,10 @@ class RowTable:
 
     def __init__(self, weights: Sequence[Quantized]) -> None:
         self._like = first = weights[0]
-        self._q, self._scale = _joined([each.q for each in weights]), _joined([each.scale for each in weights])
+        self._q, self._scale = (
+            _joined([each.q for each in weights]),
+            _joined([each.scale for each in weights]),
+        )
         self._zero_point = self._global_scale = None
         if any(each.zero_point is not None for each in weights):
             self._zero_point = _joined(

@@ -29,11 +29,17 @@ class _State:
 
     def __init__(self, model: Any, skeleton: Any) -> None:
         is_offloaded = any(each.is_meta for each in model.parameters())
-        self.floats: dict[str, Tensor] = get_state_dict_offloaded_model(model) if is_offloaded else model.state_dict()
+        self.floats: dict[str, Tensor] = (
+            get_state_dict_offloaded_model(model) if is_offloaded else model.state_dict()
+        )
         self.packed: dict[str, Quantized] = {}
         for name, module in model.named_modules():
             if isinstance(module, QuantizedModule):
-                fields = {each: self.floats.pop(f"{name}.{each}").cpu() for each in STORED if f"{name}.{each}" in self.floats}
+                fields = {
+                    each: self.floats.pop(f"{name}.{each}").cpu()
+                    for each in STORED
+                    if f"{name}.{each}" in self.floats
+                }
                 is_expert = isinstance(model.get_submodule(name.rpartition(".")[0]), Experts)
                 matrix = f"{name}_proj" if is_expert else f"{name}.weight"
                 self.packed[matrix] = replace(module.weight.quantized, **fields)  # type: ignore[attr-defined]
@@ -42,7 +48,11 @@ class _State:
         if differing := (self.floats.keys() | self.packed.keys()) ^ skeleton.state_dict().keys():
             raise ValueError(f"its config does not describe {shortened(sorted(differing))}")
         for copy_name, name in getattr(model, "all_tied_weights_keys", {}).items():
-            if copy_name in self.floats and name in self.floats and torch.equal(self.floats[copy_name].cpu(), self.floats[name].cpu()):
+            if (
+                copy_name in self.floats
+                and name in self.floats
+                and torch.equal(self.floats[copy_name].cpu(), self.floats[name].cpu())
+            ):
                 del self.floats[copy_name]
 
 
@@ -74,7 +84,11 @@ def _file_layers(skeleton: Any, packed: dict[str, Quantized]) -> Iterator[tuple[
             if used not in tables:
                 tables[used] = RowTable(parts)
             unused_rows = sizes.index_fill(0, torch.tensor(used), 0).cumsum(0)
-            linears = [matrices[index].removesuffix(".weight") for index in used if matrices[index].endswith(".weight")]
+            linears = [
+                matrices[index].removesuffix(".weight")
+                for index in used
+                if matrices[index].endswith(".weight")
+            ]
             yield name, tables[used].take(rows - unused_rows[owners]), linears
 
 
@@ -85,7 +99,11 @@ def _compressed_tensors(skeleton: Any, state: _State) -> tuple[dict[str, Tensor]
         for name, module in skeleton.named_modules()
         if isinstance(module, torch.nn.Linear) and f"{name}.weight" not in state.packed
     ]
-    ignored += [key.removesuffix(".weight") for key, each in stored.items() if key.endswith(".weight") and each.dim() == 2]
+    ignored += [
+        key.removesuffix(".weight")
+        for key, each in stored.items()
+        if key.endswith(".weight") and each.dim() == 2
+    ]
     schemes: dict[str, Scheme] = {}
     for name, weight, linears in _file_layers(skeleton, state.packed):
         if f"{name}.weight" in stored:
@@ -96,7 +114,9 @@ def _compressed_tensors(skeleton: Any, state: _State) -> tuple[dict[str, Tensor]
         except Unwritable as problem:
             raise ValueError(f"{name} {problem}. Name it in skip") from None
     has_experts = any(map(stacked.holds_experts, skeleton.modules()))
-    config = stock.quantization_config(schemes, ignored, has_experts and not any(map(stock.EXPERT.match, schemes)))
+    config = stock.quantization_config(
+        schemes, ignored, has_experts and not any(map(stock.EXPERT.match, schemes))
+    )
     if isinstance(skeleton, PreTrainedModel):
         stock.check_experts(schemes)
         # transformers decodes FP4 to bfloat16, whatever the dtype of the rest of the model.
@@ -107,7 +127,10 @@ def _compressed_tensors(skeleton: Any, state: _State) -> tuple[dict[str, Tensor]
 
 def _is_gpt_oss(skeleton: Any, state: _State) -> bool:
     """Its own convention has MXFP4 experts and nothing else."""
-    kinds = {(weight.format, weight.group_size, weight.q.dim(), weight.shape[-1] % 32) for weight in state.packed.values()}
+    kinds = {
+        (weight.format, weight.group_size, weight.q.dim(), weight.shape[-1] % 32)
+        for weight in state.packed.values()
+    }
     experts = [name for name, module in skeleton.named_modules() if stacked.holds_experts(module)]
     is_family = getattr(skeleton.config, "model_type", None) == "gpt_oss"
     return is_family and kinds == {("mxfp4", 32, 3, 0)} and len(state.packed) == 2 * len(experts)
@@ -127,13 +150,16 @@ def _save_transformers(model: Any, *args: Any, **options: Any) -> None:
 
     skeleton = skeleton_of(type(model), model.config, model.dtype)
     state = _State(model, skeleton)
-    stored, quantization = _gpt_oss(state) if _is_gpt_oss(skeleton, state) else _compressed_tensors(skeleton, state)
+    stored, quantization = (
+        _gpt_oss(state) if _is_gpt_oss(skeleton, state) else _compressed_tensors(skeleton, state)
+    )
     skeleton.config.quantization_config = quantization
     if quantization["quant_method"] == "compressed-tensors":
         stock.rehearse_loading(type(model), skeleton.config, stored)
     if model.can_generate():
         skeleton.generation_config = model.generation_config
-    skeleton.save_pretrained(*args, **options | {"state_dict": stored, "save_original_format": False})
+    options.update(state_dict=stored, save_original_format=False)
+    skeleton.save_pretrained(*args, **options)
 
 
 def _save_diffusers(model: Any, *args: Any, **options: Any) -> None:

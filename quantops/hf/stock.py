@@ -37,7 +37,9 @@ def check_experts(schemes: Mapping[str, Scheme]) -> None:
         )
 
 
-def quantization_config(schemes: Mapping[str, Scheme], ignored: Iterable[str], has_float_experts: bool) -> dict[str, Any]:
+def quantization_config(
+    schemes: Mapping[str, Scheme], ignored: Iterable[str], has_float_experts: bool
+) -> dict[str, Any]:
     """`schemes` and `ignored` name layers both as transformers does and as the files do, for the engines."""
     targets: dict[str, dict[str, None]] = {}
     for layer, scheme in schemes.items():
@@ -59,7 +61,9 @@ def quantization_config(schemes: Mapping[str, Scheme], ignored: Iterable[str], h
     }
 
 
-def rehearse_loading(model_class: Any, config: Any, stored: Mapping[str, Tensor], excused: Iterable[str] = ()) -> None:
+def rehearse_loading(
+    model_class: Any, config: Any, stored: Mapping[str, Tensor], excused: Iterable[str] = ()
+) -> None:
     """Has transformers load tensors that hold no data. `excused` weights may be missing."""
     failure = f"transformers could not load {model_class.__name__} in {config.quantization_config['format']}"
     # Shapes are data, which decoding needs.
@@ -68,7 +72,12 @@ def rehearse_loading(model_class: Any, config: Any, stored: Mapping[str, Tensor]
     logging.set_verbosity_error()  # it would log what this raises
     try:
         loaded, report = model_class.from_pretrained(
-            None, config=config, state_dict=state, device_map="meta", use_kernels=False, output_loading_info=True
+            None,
+            config=config,
+            state_dict=state,
+            device_map="meta",
+            use_kernels=False,
+            output_loading_info=True,
         )
     except Exception as error:  # each model's own code runs here
         raise ValueError(f"{failure}: {error}") from error

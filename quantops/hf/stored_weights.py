@@ -53,13 +53,16 @@ class StoredWeights:
         # ModelOpt swizzles scales only for diffusers.
         if self._config is not None and not checkpoint.is_diffusers:
             self._config = {"enable_swizzle_layout": False, **self._config}
-        files = {each: _PackedFile(checkpoint, each, []) for each in _packed_prefixes(checkpoint.meta_tensors)}
+        files = {
+            each: _PackedFile(checkpoint, each, []) for each in _packed_prefixes(checkpoint.meta_tensors)
+        }
         self.meta_tensors: dict[str, Tensor] = {}
         for key, tensor in checkpoint.meta_tensors.items():
             prefixes = (key[:end] for end in range(len(key), 0, -1) if key[end : end + 1] in ("", ".", "_"))
             owner = next((files[prefix] for prefix in prefixes if prefix in files), None)
             is_stack = owner is not None and not any(
-                f"{owner.prefix}.{name}" in checkpoint.paths for name in ("weight", "weight_packed", "qweight")
+                f"{owner.prefix}.{name}" in checkpoint.paths
+                for name in ("weight", "weight_packed", "qweight")
             )
             if owner and is_key_of_weight(key.removeprefix(owner.prefix), is_stack):
                 owner.names.append(key)

@@ -35,6 +35,7 @@ class _PlanQuantizer(HfQuantizer):
     """Swaps the layers before `from_pretrained` places and fills them, and leaves no trace afterwards."""
 
     is_trainable = True
+    quantization_config: _PlanConfig
 
     def is_serializable(self) -> bool:
         return False
@@ -44,7 +45,9 @@ class _PlanQuantizer(HfQuantizer):
         self.quantization_config.plan.swap_layers(model)
         # A family's code to initialize a module may write to its children's weights.
         for module in model.modules():
-            if next(module.buffers(), None) is None and any(isinstance(each, QuantizedModule) for each in module.modules()):
+            if next(module.buffers(), None) is None and any(
+                isinstance(each, QuantizedModule) for each in module.modules()
+            ):
                 module._is_hf_initialized = True
 
     def update_weight_conversions(self, *_: Any, **__: Any) -> list[Any]:
@@ -57,7 +60,11 @@ class _PlanQuantizer(HfQuantizer):
 
 def _saved_class(checkpoint: Checkpoint, trust_remote_code: bool | None) -> Any:
     name = next(iter(checkpoint.config.get("architectures") or ()), "")
-    remote = [auto for auto, code in checkpoint.config.get("auto_map", {}).items() if code[-len(name) - 1 :] == f".{name}"]
+    remote = [
+        auto
+        for auto, code in checkpoint.config.get("auto_map", {}).items()
+        if code[-len(name) - 1 :] == f".{name}"
+    ]
     if remote and (trust_remote_code or not hasattr(transformers, name)):
         return getattr(transformers, max(remote, key=len))  # AutoModel may name the same class
     if name and hasattr(transformers, name):
@@ -67,22 +74,30 @@ def _saved_class(checkpoint: Checkpoint, trust_remote_code: bool | None) -> Any:
 
 def skeleton_of(model_class: Any, config: Any, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
     with torch.device("meta"):
-        make = model_class._from_config if issubclass(model_class, PreTrainedModel) else model_class.from_config
+        make = (
+            model_class._from_config if issubclass(model_class, PreTrainedModel) else model_class.from_config
+        )
         return make(copy.deepcopy(config), dtype=dtype, **options)  # type: ignore[no-any-return]
 
 
-def skeleton(checkpoint: Checkpoint, model_class: Any, dtype: torch.dtype, options: dict[str, Any]) -> PreTrainedModel:
+def skeleton(
+    checkpoint: Checkpoint, model_class: Any, dtype: torch.dtype, options: dict[str, Any]
+) -> PreTrainedModel:
     """It takes those of `options` that set up the config."""
     trust = {"trust_remote_code": options.pop("trust_remote_code", None)}
     model_class = model_class or _saved_class(checkpoint, trust["trust_remote_code"])
     is_auto = not issubclass(model_class, PreTrainedModel)
     if (config := options.pop("config", None)) is None:
         known = transformers.CONFIG_MAPPING
-        saved = known[name] if (name := checkpoint.config.get("model_type")) in known else None
+        saved = known[name] if (name := checkpoint.config.get("model_type", "")) in known else None
         # A class may have only a part of the saved model, such as its language model.
-        is_part = not is_auto and (saved is None or (saved.sub_configs and saved is not model_class.config_class))
+        is_part = not is_auto and (
+            saved is None or (saved.sub_configs and saved is not model_class.config_class)
+        )
         reader = model_class.config_class if is_part else AutoConfig
-        config, rest = reader.from_pretrained(checkpoint.folder, return_unused_kwargs=True, **options, **trust)
+        config, rest = reader.from_pretrained(
+            checkpoint.folder, return_unused_kwargs=True, **options, **trust
+        )
         for taken in options.keys() - rest.keys() - {*_IMPLEMENTATIONS}:
             del options[taken]
     config = copy.deepcopy(config)

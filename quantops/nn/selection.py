@@ -110,7 +110,11 @@ class Selection:
     """
 
     def __init__(
-        self, model: Module, skip: list[str], kept: Iterable[Module] = (), caller: str = "quantops.nn.quantize_linears"
+        self,
+        model: Module,
+        skip: list[str],
+        kept: Iterable[Module] = (),
+        caller: str = "quantops.nn.quantize_linears",
     ) -> None:
         self._caller = caller
         modules = dict(model.named_modules(remove_duplicate=False))
@@ -124,7 +128,11 @@ class Selection:
             return any(_covers(pattern, name) for pattern in skip)
 
         tied = set(_tied(model))
-        excluded = {*kept, *_adapters(model), *(module for name, module in modules.items() if is_skipped(name))}
+        excluded = {
+            *kept,
+            *_adapters(model),
+            *(module for name, module in modules.items() if is_skipped(name)),
+        }
         obstacles = {module: _obstacle(module, tied) for module in modules.values() if module not in excluded}
         for name, module in modules.items():
             if module in obstacles and stacked.holds_experts(module):

@@ -247,7 +247,10 @@ def test_a_transform_that_is_folded_into_the_weights_is_harmless():
             compressed_tensors_config(type="int", num_bits=4) | {"format": "pack-quantized"},
             "no .weight_packed",
         ),
-        (compressed_tensors_config(type="int", num_bits=3) | {"format": "pack-quantized"}, "pack-quantized.*INT3"),
+        (
+            compressed_tensors_config(type="int", num_bits=3) | {"format": "pack-quantized"},
+            "pack-quantized.*INT3",
+        ),
         (compressed_tensors_config(actorder="group"), "weight_g_idx"),
         (BY_ROW | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (compressed_tensors_config(["down"], strategy="channel"), "no config group"),

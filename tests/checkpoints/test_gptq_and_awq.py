@@ -28,7 +28,9 @@ def test_a_stored_zero_point_of_15_is_0_in_version_1():
 
 def test_a_layer_with_options_of_its_own():
     tensors, values = writers.gptq(WEIGHT, 64, 8, True)
-    assert_reads(values, layer(**tensors), GPTQ | {"dynamic": {"+:u.*": {"bits": 8, "group_size": 64, "sym": True}}})
+    assert_reads(
+        values, layer(**tensors), GPTQ | {"dynamic": {"+:u.*": {"bits": 8, "group_size": 64, "sym": True}}}
+    )
     assert_refused("dynamic", layer(**tensors), GPTQ | {"dynamic": {"-:u.*": {}}})
 
 

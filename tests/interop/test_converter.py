@@ -273,9 +273,13 @@ def test_stacks_of_experts_become_layers(tmp_path):
     from transformers import AutoModelForCausalLM
 
     source = save_tiny(tmp_path, "qwen3_moe", **EXPERTS)
-    AutoModelForCausalLM.from_pretrained(source).save_pretrained(tmp_path / "stacks", save_original_format=False)
+    AutoModelForCausalLM.from_pretrained(source).save_pretrained(
+        tmp_path / "stacks", save_original_format=False
+    )
     assert "model.layers.1.mlp.experts.down_proj" in tensors_in(tmp_path / "stacks")
-    assert "model.layers.1.mlp.experts.2.up_proj.weight_packed" in tensors_in(assert_converts(tmp_path / "stacks"))
+    assert "model.layers.1.mlp.experts.2.up_proj.weight_packed" in tensors_in(
+        assert_converts(tmp_path / "stacks")
+    )
 
 
 @pytest.mark.parametrize(("family", "sizes"), [("llama", {}), ("mixtral", EXPERTS)])
@@ -353,17 +357,13 @@ def test_a_device_that_is_not_there_is_refused(small_model):
 @pytest.mark.parametrize("name", ["sorce", "source/sorce", "./elsewhere/sorce"])
 def test_a_mistyped_path_does_not_reach_the_hub(small_model, tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        "quantops.hf.files.snapshot_download", lambda *_, **__: pytest.fail("asked")
-    )
+    monkeypatch.setattr("quantops.hf.files.snapshot_download", lambda *_, **__: pytest.fail("asked"))
     with pytest.raises(SystemExit, match="folder"):
         convert(name, "target")
 
 
 def test_sigterm_leaves_nothing_behind(small_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "quantops.hf.__main__.save_file", lambda *_: signal.raise_signal(signal.SIGTERM)
-    )
+    monkeypatch.setattr("quantops.hf.__main__.save_file", lambda *_: signal.raise_signal(signal.SIGTERM))
     previous_handler = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("SIGTERM was not handled"))
     try:
         with pytest.raises(SystemExit, match="143"):

@@ -116,7 +116,9 @@ def test_zero_points_survive_saving(tmp_path):
 
     from quantops import hf
 
-    packed, decoded = packed_and_decoded(saved(tmp_path / "source", "qwen2", torch.float16, **WIDE), *DOCUMENTED["awq"])
+    packed, decoded = packed_and_decoded(
+        saved(tmp_path / "source", "qwen2", torch.float16, **WIDE), *DOCUMENTED["awq"]
+    )
     hf.load(packed).save_pretrained(tmp_path / "again")
     assert_loads_packed(tmp_path / "again", decoded)
     stock = AutoModelForCausalLM.from_pretrained(tmp_path / "again")
@@ -130,14 +132,18 @@ def test_what_older_exports_add_and_keep_elsewhere(tmp_path):
     extra = {f"{attention}.o_proj.bias": torch.zeros(128), f"{attention}.k_scale": torch.ones(())}
     assert_loads_packed(write(packed, tensors_in(packed) | extra, config), decoded)
     with pytest.raises(ValueError, match=r"o_proj\.bias, for which the model has no place"):
-        assert_loads_packed(write(packed, tensors_in(packed) | {f"{attention}.o_proj.bias": torch.ones(128)}, config), decoded)
+        assert_loads_packed(
+            write(packed, tensors_in(packed) | {f"{attention}.o_proj.bias": torch.ones(128)}, config), decoded
+        )
 
 
 def test_a_packed_matrix_that_transformers_splits(tmp_path):
     from transformers.conversion_mapping import register_checkpoint_conversion_mapping
     from transformers.core_model_loading import Chunk, WeightConverter
 
-    split = WeightConverter("mlp.both_proj.weight", ["mlp.gate_proj.weight", "mlp.up_proj.weight"], [Chunk(0)])
+    split = WeightConverter(
+        "mlp.both_proj.weight", ["mlp.gate_proj.weight", "mlp.up_proj.weight"], [Chunk(0)]
+    )
     register_checkpoint_conversion_mapping("helium", [split], overwrite=True)
     try:
         source = saved(tmp_path / "source", "helium", hidden_size=128, head_dim=32)
@@ -173,12 +179,24 @@ def test_gpt_oss_loads_and_saves_in_its_own_convention(tmp_path, device):
 @pytest.mark.parametrize(
     ("family", "recipe"),
     [
-        *((family, recipe) for family in ("qwen3", "qwen3_moe", "gpt_oss") for recipe in ("NVFP4_DEFAULT", "FP8_DEFAULT")),
-        *(("qwen3_moe", recipe) for recipe in ("MXFP4_DEFAULT", "MXFP8_DEFAULT", "INT8_WEIGHT_ONLY", "FP8_2D_BLOCKWISE_WEIGHT_ONLY")),
+        *(
+            (family, recipe)
+            for family in ("qwen3", "qwen3_moe", "gpt_oss")
+            for recipe in ("NVFP4_DEFAULT", "FP8_DEFAULT")
+        ),
+        *(
+            ("qwen3_moe", recipe)
+            for recipe in (
+                "MXFP4_DEFAULT",
+                "MXFP8_DEFAULT",
+                "INT8_WEIGHT_ONLY",
+                "FP8_2D_BLOCKWISE_WEIGHT_ONLY",
+            )
+        ),
     ],
 )
 def test_what_modelopt_exported(tmp_path, family, recipe):
-    import modelopt.torch.quantization as quantization
+    from modelopt.torch import quantization
     from modelopt.torch.export import export_hf_checkpoint
 
     from quantops import hf
@@ -251,7 +269,9 @@ def test_an_unsupported_scheme_is_refused_from_the_config_alone(tmp_path, config
 def test_a_missing_or_extra_tensor_is_named(tmp_path, dropped, added, cause):
     from quantops import hf
 
-    packed, _ = packed_and_decoded(saved(tmp_path / "source", "qwen3_moe", **FAMILIES["qwen3_moe"]), *DOCUMENTED["awq"])
+    packed, _ = packed_and_decoded(
+        saved(tmp_path / "source", "qwen3_moe", **FAMILIES["qwen3_moe"]), *DOCUMENTED["awq"]
+    )
     tensors = {key: each for key, each in tensors_in(packed).items() if not dropped or dropped not in key}
     write(packed, tensors | ({added: torch.ones(1)} if added else {}), config_in(packed))
     with pytest.raises((ValueError, RuntimeError), match=cause):

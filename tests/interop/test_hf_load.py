@@ -2,6 +2,9 @@
 
 import copy
 import gc
+import re
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,7 +47,10 @@ def llama(tmp_path):
         *(("qwen3_moe", format, "right") for format in ("mxfp4", "int4", "fp8", "int8")),
         ("qwen3_moe", "nvfp4", "right, with experts in nvfp4"),
         ("qwen3_moe", "mxfp8", "loads, but refuses to save"),
-        *((family, "mxfp4", "right") for family in ("mixtral", "deepseek_v3", "gemma3", "exaone", "bloom", "rwkv")),
+        *(
+            (family, "mxfp4", "right")
+            for family in ("mixtral", "deepseek_v3", "gemma3", "exaone", "bloom", "rwkv")
+        ),
         *((family, "mxfp4", "loads, but refuses to save") for family in ("gpt2", "gpt_oss", "gpt_bigcode")),
     ],
 )
@@ -78,11 +84,21 @@ def test_smollm2(tmp_path):
 
 
 def test_the_defaults(tmp_path):
-    source = saved(tmp_path / "source", "qwen2_moe", torch.float16, moe_intermediate_size=64, shared_expert_intermediate_size=192)
+    source = saved(
+        tmp_path / "source",
+        "qwen2_moe",
+        torch.float16,
+        moe_intermediate_size=64,
+        shared_expert_intermediate_size=192,
+    )
     weights, model = tensors_in(source), load(source, "nvfp4")
-    assert model.dtype == torch.bfloat16 and not [name for name in quantized_names(model) if name.endswith("gate")]
+    assert model.dtype == torch.bfloat16 and not [
+        name for name in quantized_names(model) if name.endswith("gate")
+    ]
     names = [f"model.layers.1.self_attn.{each}_proj" for each in "qkv"]
-    joined = quantops.Quantized.from_float(torch.cat([weights[f"{name}.weight"] for name in names]), "nvfp4", scale_rule="search")
+    joined = quantops.Quantized.from_float(
+        torch.cat([weights[f"{name}.weight"] for name in names]), "nvfp4", scale_rule="search"
+    )
     assert torch.equal(torch.cat([model.get_submodule(name).q for name in names]), joined.q)
     assert all(model.get_submodule(name).global_scale == joined.global_scale for name in names)
     for format, size in (("int4", 64), ("fp8", -1), ("int8", -1)):
@@ -91,7 +107,15 @@ def test_the_defaults(tmp_path):
 
 
 def test_skip_group_size_and_the_options_of_from_pretrained(llama):
-    model = load(llama, "int4", group_size=32, skip="layers.0", dtype="float32", attn_implementation="eager", use_cache=False)
+    model = load(
+        llama,
+        "int4",
+        group_size=32,
+        skip="layers.0",
+        dtype="float32",
+        attn_implementation="eager",
+        use_cache=False,
+    )
     assert {name.split(".")[2] for name in quantized_names(model)} == {"1"}
     assert (model.dtype, model.model.layers[1].mlp.up_proj.group_size) == (torch.float32, 32)
     assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
@@ -143,7 +167,9 @@ def test_model_class(tmp_path):
 @pytest.mark.parametrize("format", ["nvfp4", "fp8", "int4"])
 def test_offloading(tmp_path, device, family, format):
     source = saved(tmp_path / "source", family)
-    places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head", "model.layers.0"), device)
+    places = dict.fromkeys(
+        ("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head", "model.layers.0"), device
+    )
     places |= {"model.layers.1": "cpu", "model.layers.2": "disk", "model.layers.3": "disk"}
     model = load(source, format, device_map=places, offload_folder=tmp_path / "offloaded")
     assert model.model.layers[2].self_attn.q_proj.q.is_meta
@@ -156,7 +182,9 @@ def test_offloading(tmp_path, device, family, format):
 def test_an_automatic_device_map_counts_the_quantized_size(llama, tmp_path):
     room = {"cpu": int(1.5 * load(llama, "nvfp4").get_memory_footprint())}
     assert room["cpu"] < load(llama).get_memory_footprint()
-    assert not any(each.is_meta for each in load(llama, "nvfp4", device_map="auto", max_memory=room).parameters())
+    assert not any(
+        each.is_meta for each in load(llama, "nvfp4", device_map="auto", max_memory=room).parameters()
+    )
 
 
 def test_a_damaged_or_missing_shard_is_named(tmp_path):
@@ -190,7 +218,10 @@ def test_bad_arguments(llama, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"format": "int4", "group_size": 48}, "no multiple of 48"), ({"format": "mxfp4", "dtype": "float16"}, "bfloat16")],
+    [
+        ({"format": "int4", "group_size": 48}, "no multiple of 48"),
+        ({"format": "mxfp4", "dtype": "float16"}, "bfloat16"),
+    ],
 )
 def test_a_refused_save_writes_nothing(llama, options, cause):
     before = contents(llama)
@@ -242,7 +273,9 @@ def flux_output(model):
     def noise(*shape):
         return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(model.device, model.dtype)
 
-    return model(noise(2, 16, 64), noise(2, 5, 32), noise(2, 32), noise(2).abs(), 4 * noise(16, 3), noise(5, 3)).sample
+    return model(
+        noise(2, 16, 64), noise(2, 5, 32), noise(2, 32), noise(2).abs(), 4 * noise(16, 3), noise(5, 3)
+    ).sample
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "int4", "fp8"])
@@ -257,8 +290,22 @@ def test_flux(tmp_path, device, format):
     assert 0 < relative_error(flux_output(model), flux_output(plain.to(device))) < 0.1
     model.save_pretrained(tmp_path / "saved")
     again = load(tmp_path / "saved", device_map=device)
-    assert quantized_names(again) == quantized_names(model) and torch.equal(flux_output(again), flux_output(model))
+    assert quantized_names(again) == quantized_names(model) and torch.equal(
+        flux_output(again), flux_output(model)
+    )
     with pytest.raises(ValueError, match="compressed-tensors"):
         FluxTransformer2DModel.from_pretrained(tmp_path / "saved")
     with pytest.raises(ValueError, match="offloaded to disk"):
         load(tmp_path / "saved", device_map={"": "disk"})
+
+
+def test_the_readme_generates_from_what_the_converter_wrote(tmp_path):
+    from tests.test_docs import ROOT, blocks
+
+    command = re.search(r"`python (-m quantops.hf \S+ \S+)`", (ROOT / "README.md").read_text())[1]
+    for arguments in (command.split(), ["-c", blocks(ROOT / "README.md", "py")[0]]):
+        finished = subprocess.run(
+            [sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True, check=False
+        )
+        assert finished.returncode == 0, finished.stderr
+    assert "Paris" in finished.stdout

@@ -23,7 +23,9 @@ def saved(folder, family, dtype=torch.bfloat16, **changes):
 def tensors_in(folder):
     from safetensors.torch import load_file
 
-    return {key: each.clone() for path in folder.glob("*.safetensors") for key, each in load_file(path).items()}
+    return {
+        key: each.clone() for path in folder.glob("*.safetensors") for key, each in load_file(path).items()
+    }
 
 
 def config_in(folder):
