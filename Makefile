@@ -48,7 +48,7 @@ test-interop: install $(VENV)/test.installed $(VENV)/interop.installed ## Compar
 	$(PYTEST) -m interop $(ARGS)
 
 test-models: install $(VENV)/test.installed $(VENV)/interop.installed ## Check a tiny model of each causal family in transformers
-	for sweep in models loading; do $(BIN)/python -m tools.sweep_$$sweep $(ARGS) || exit; done
+	for sweep in models loading fusion; do $(BIN)/python -m tools.sweep_$$sweep $(ARGS) || exit; done
 
 test-pre-hopper: install $(VENV)/test.installed ## Run the code for sm_75 and sm_80 on a newer GPU
 	$(BIN)/python -m tools.test_pre_hopper $(ARGS)

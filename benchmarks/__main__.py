@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import datetime
+import itertools
 import os
 import platform
 import re
@@ -21,7 +22,7 @@ import quantops
 from benchmarks import beside
 from benchmarks.peers import installed_versions
 from benchmarks.peers.pool import Job, time_peers
-from benchmarks.results import FLOOR, OURS, Key, Record, Results, describe_error
+from benchmarks.results import Key, Record, Results
 from benchmarks.suite import Suite
 from benchmarks.suites import SUITES
 from benchmarks.summary import summarize
@@ -115,13 +116,12 @@ def _run(device: str, chosen: Chosen, options: argparse.Namespace, results: Resu
     """Fills `results`, and yields the current stage after each timing."""
     jobs = _jobs(chosen, options.peers)
     timer = make_timer(device)
-    for key, (suite, case) in chosen.items():
-        record = results.records[key] = Record(*key, case.workload.width)
-        try:
-            suite.measure(timer, case, record)
-        except Exception as error:  # noqa: BLE001
-            record.errors[FLOOR if OURS in record.us and suite.has_floor else OURS] = describe_error(error)
-        yield suite.name
+    for suite, keys in itertools.groupby(chosen, lambda key: chosen[key][0]):
+        records = [(chosen[key][1], Record(*key, chosen[key][1].workload.width)) for key in keys]
+        for _, record in records:
+            results.add(record)
+        for _ in suite.measure_all(timer, records, options.peers):
+            yield suite.name
     # After a fault on the GPU every CUDA call fails, and the summary is still wanted.
     with contextlib.suppress(RuntimeError):
         timer.release()
@@ -147,7 +147,8 @@ def main() -> int:
         # A package without its libraries would hand over to whichever copy is installed.
         if not (options.beside / "quantops" / "lib").is_dir():
             parser.error(f"{options.beside} holds no built quantops package")
-        return beside.run(list(chosen), Path(quantops.__file__).parents[1], options.beside.resolve(), device)
+        keys = [key for key, (suite, _) in chosen.items() if suite.has_operator_calls]
+        return beside.run(keys, Path(quantops.__file__).parents[1], options.beside.resolve(), device)
     if options.workers < 1:
         parser.error("--workers must be at least 1")
     output = options.output

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import statistics
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -80,6 +82,14 @@ class Record:
     def add(self, who: str, figures: Figures) -> None:
         for quantity, value in figures.items():
             getattr(self, quantity)[who] = value
+
+    @contextlib.contextmanager
+    def catching(self, who: str) -> Iterator[None]:
+        """Records a failure, so that the other cases still run."""
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001
+            self.errors[who] = describe_error(error)
 
     def inherit_peers(self, earlier: Record) -> None:
         """Takes over the figures of the peers that were not run for this record."""

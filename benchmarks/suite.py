@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from benchmarks import calls, checks, floor
 from benchmarks.calls import Tensors
@@ -28,6 +28,8 @@ class Suite:
     device = "cuda"
     has_floor = False
     times_early_launch = False
+    # Whether `call` serves, which comparing two builds needs.
+    has_operator_calls = True
 
     def call(self, workload: Workload, arguments: Arguments) -> Call:
         """The call of quantops that is timed."""
@@ -80,6 +82,17 @@ class Suite:
         if self.has_floor:
             sizes = calls.read_bytes(workload, arguments), calls.live_bytes(workload, results)
             record.us[FLOOR] = floor.load().time(timer, case.rows, *sizes, workload.reads)
+
+    def measure_all(
+        self, timer: Timer, records: Sequence[tuple[Case, Record]], peers: Collection[str]
+    ) -> Iterator[None]:
+        """Yields after each timing. `peers` is for a suite that times them in this process."""
+        for case, record in records:
+            try:
+                self.measure(timer, case, record)
+            except Exception as error:  # noqa: BLE001
+                record.errors[FLOOR if OURS in record.us and self.has_floor else OURS] = describe_error(error)
+            yield
 
     def find(self, name: str, rows: int) -> Case:
         for case in self.cases:

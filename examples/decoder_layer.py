@@ -17,8 +17,9 @@ from examples.fp8_mlp import relative_error
 from examples.layers import (
     EPS,
     HEAD,
-    Fp8Linear,
     attention,
+    by_token,
+    fp8_linear,
     in_float32,
     rotary_tables,
     rotate,
@@ -71,14 +72,15 @@ class QuantizedLayer(nn.Module):
 
 class Fp8Layer(QuantizedLayer):
     def __init__(self, plain: PlainLayer) -> None:
-        super().__init__(plain, Fp8Linear)
+        super().__init__(plain, fp8_linear)
 
     def forward(self, x: Tensor, residual: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         q, scale, residual = quantops.add_rms_norm_quantize(x, residual, self.attention_norm, EPS, "fp8", -1)
-        x = self.out(*quantops.quantize_groups(self.attend(self.qkv(q, scale), cos, sin), "fp8", -1))
+        attended = self.attend(self.qkv(by_token(q, scale)), cos, sin)
+        x = self.out(by_token(*quantops.quantize_groups(attended, "fp8", -1)))
         q, scale, residual = quantops.add_rms_norm_quantize(x, residual, self.mlp_norm, EPS, "fp8", -1)
-        q, scale = quantops.act_and_mul_quantize(self.gate_up(q, scale), "silu", "fp8", -1)
-        return self.down(q, scale), residual
+        q, scale = quantops.act_and_mul_quantize(self.gate_up(by_token(q, scale)), "silu", "fp8", -1)
+        return self.down(by_token(q, scale)), residual
 
 
 class Nvfp4Layer(QuantizedLayer):

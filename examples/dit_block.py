@@ -17,8 +17,9 @@ from examples.fp8_mlp import relative_error
 from examples.layers import (
     EPS,
     HEAD,
-    Fp8Linear,
     attention,
+    by_token,
+    fp8_linear,
     in_float32,
     rotary_tables,
     rotate,
@@ -62,22 +63,22 @@ class Fp8Block(nn.Module):
         super().__init__()
         self.modulation = plain.modulation  # one row for each image, so it stays in bfloat16
         self.q_norm, self.k_norm = plain.q_norm.weight, plain.k_norm.weight
-        self.qkv_mlp = Fp8Linear(plain.qkv_mlp)
-        self.attention_out, self.mlp_out = Fp8Linear(plain.attention_out), Fp8Linear(plain.mlp_out)
+        self.qkv_mlp = fp8_linear(plain.qkv_mlp)
+        self.attention_out, self.mlp_out = fp8_linear(plain.attention_out), fp8_linear(plain.mlp_out)
 
     def forward(self, x: Tensor, condition: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         mod_shift, mod_scale, gate = self.modulation(quantops.act(condition, "silu")).chunk(3, -1)
         q, scale = quantops.layer_norm_quantize(
             x, None, EPS, "fp8", -1, mod_scale=mod_scale, mod_shift=mod_shift
         )
-        query, key, value, hidden = split_projection(self.qkv_mlp(q, scale), x.shape[-1])
+        query, key, value, hidden = split_projection(self.qkv_mlp(by_token(q, scale)), x.shape[-1])
         query, key = quantops.qk_norm_rope(
             query, key, self.q_norm, self.k_norm, EPS, cos, sin, interleaved=True
         )
         q, scale = quantops.quantize_groups(attention(query, key, value, causal=False), "fp8", -1)
-        x = quantops.residual_gate_add(x, self.attention_out(q, scale), gate)
+        x = quantops.residual_gate_add(x, self.attention_out(by_token(q, scale)), gate)
         q, scale = quantops.act_quantize(hidden, "gelu_tanh", "fp8", -1)
-        return quantops.residual_gate_add(x, self.mlp_out(q, scale), gate)
+        return quantops.residual_gate_add(x, self.mlp_out(by_token(q, scale)), gate)
 
 
 def random_inputs(batch: int, tokens: int, width: int, device: torch.device | str) -> tuple[Tensor, ...]:

@@ -16,36 +16,15 @@ HEAD, EPS = 128, 1e-6
 Module = TypeVar("Module", bound=nn.Module)
 
 
-class Fp8Linear(nn.Module):
+def fp8_linear(plain: nn.Linear) -> quantops.nn.Linear:
     """A linear layer in row-wise FP8: one scale for each output channel, and one for each token."""
+    weight = quantops.Quantized.from_float(plain.weight.detach(), "fp8", -1)
+    return quantops.nn.Linear(weight, plain.bias, activations="fp8")
 
-    weight: Tensor
-    scale: Tensor
 
-    def __init__(self, plain: nn.Linear) -> None:
-        super().__init__()
-        weight, scale = quantops.quantize_groups(plain.weight.detach(), "fp8", -1)
-        self.register_buffer("weight", weight)
-        self.register_buffer("scale", scale)
-        self.bias = plain.bias
-
-    def forward(self, q: Tensor, scale: Tensor) -> Tensor:
-        if q.is_cuda and torch.cuda.get_device_capability(q.device) >= (8, 9):
-            rows = F.ScalingType.RowWise
-            product = F.scaled_mm(
-                q.flatten(0, -2),
-                self.weight.t(),
-                scale.view(-1, 1),
-                rows,
-                self.scale.t(),
-                rows,
-                bias=self.bias,
-            )
-            return product.unflatten(0, q.shape[:-1])
-        # With no FP8 product, decode both sides and multiply in float32.
-        x = quantops.dequantize(q, scale, out_dtype=torch.float32)
-        weight = quantops.dequantize(self.weight, self.scale, out_dtype=torch.float32)
-        return F.linear(x, weight, None if self.bias is None else self.bias.float()).bfloat16()
+def by_token(q: Tensor, scale: Tensor) -> quantops.Quantized:
+    """A quantizer's results, as such a layer takes them."""
+    return quantops.Quantized(q, scale, "fp8", -1)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +22,14 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import quantops
+from quantops.nn.calibration import measure_importance
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_TEXT = Path(__file__).parent / "data" / "opticks.txt"
+REFERENCE = "\n".join(topics.values())
 
 # Returns a tensor as it decodes after quantization, and the bytes that it takes while quantized.
-RoundTrip = Callable[[Tensor], tuple[Tensor, int]]
+RoundTrip = Callable[..., tuple[Tensor, int]]
 
 
 def unquantized(x: Tensor) -> tuple[Tensor, int]:
@@ -39,18 +42,23 @@ def groups(
     group_size: int | None = None,
     rule: str | None = None,
     hadamard: int | None = None,
+    importance: Tensor | None = None,
 ) -> tuple[Tensor, int]:
     def rotated(values: Tensor) -> Tensor:
         return quantops.hadamard_transform(values, hadamard) if hadamard else values
 
     # The rotation is its own inverse. A real model skips the second, since it cancels in the product.
-    stored = quantops.Quantized.from_float(rotated(x), format, group_size, scale_rule=rule)
+    stored = quantops.Quantized.from_float(
+        rotated(x), format, group_size, scale_rule=rule, importance=importance
+    )
     return rotated(stored.dequantize()), stored.q.nbytes + stored.scale.nbytes
 
 
-def int4(group_size: int, rule: str, x: Tensor) -> tuple[Tensor, int]:
+def int4(group_size: int, rule: str, x: Tensor, importance: Tensor | None = None) -> tuple[Tensor, int]:
     """From bfloat16, because the scales take the dtype of the weights."""
-    stored = quantops.Quantized.from_float(x.bfloat16(), "int4", group_size, scale_rule=rule)
+    stored = quantops.Quantized.from_float(
+        x.bfloat16(), "int4", group_size, scale_rule=rule, importance=importance
+    )
     return stored.dequantize(x.dtype), stored.q.nbytes + stored.scale.nbytes
 
 
@@ -62,6 +70,7 @@ def tiles(x: Tensor) -> tuple[Tensor, int]:
 class Recipe(NamedTuple):
     weights: RoundTrip
     activations: RoundTrip
+    is_calibrated: bool = False
 
 
 def both(format: str, **options: Any) -> Recipe:
@@ -93,6 +102,11 @@ RECIPES |= {
     for size in (128, 64, 32)
     for rule in ("exact", "search")
 }
+RECIPES |= {
+    name.replace("search", "calibrated"): recipe._replace(is_calibrated=True)
+    for name, recipe in RECIPES.items()
+    if name.endswith("search-weights")
+}
 
 
 class Linears:
@@ -100,21 +114,23 @@ class Linears:
 
     def __init__(self, model: Any) -> None:
         self.recipe = RECIPES["unquantized"]
-        self.weights: list[tuple[Tensor, Tensor]] = []
-        for layer in model.modules():
+        self.weights: dict[str, tuple[Tensor, Tensor]] = {}
+        self.importance: dict[str, Tensor] = {}
+        for name, layer in model.named_modules():
             # GPT-2's Conv1D is a linear layer that stores its weight transposed.
             transposed = type(layer).__name__ == "Conv1D"
             if (transposed or isinstance(layer, nn.Linear)) and layer is not model.get_output_embeddings():
                 weight = layer.weight.detach().t() if transposed else layer.weight.detach()
-                self.weights.append((weight, weight.clone()))
+                self.weights[name] = weight, weight.clone()
                 layer.register_forward_pre_hook(lambda _, inputs: self.recipe.activations(inputs[0])[0])
 
     def use(self, recipe: Recipe) -> tuple[int, float]:
         """Returns the bytes that the weights take, and their squared error relative to their squares."""
         self.recipe = recipe
         total, error, squares = 0, 0.0, 0.0
-        for weight, original in self.weights:
-            decoded, size = recipe.weights(original)
+        for name, (weight, original) in self.weights.items():
+            options = {"importance": self.importance.get(f"{name}.weight")} if recipe.is_calibrated else {}
+            decoded, size = recipe.weights(original, **options)
             weight.copy_(decoded)
             total += size
             error += (decoded - original).square().sum().item()
@@ -162,39 +178,56 @@ def parse_options() -> argparse.Namespace:
     add("--model", default=DEFAULT_MODEL, help="a name on the Hugging Face hub, or a folder")
     add("--text", type=Path, default=DEFAULT_TEXT, help="a UTF-8 text file")
     add("--tokens", type=int, default=4096, help="how much of the text to use")
+    add("--calibration", type=Path, help="a UTF-8 text file (default: Python's language reference)")
+    add("--calibration-tokens", type=int, default=8192, help="how much of that to use")
     add("--window", type=int, default=512, help="tokens in one forward pass")
     add("--formats", nargs="+", choices=RECIPES, default=list(RECIPES))
     add("--chart", type=Path, help="an image to draw the divergences in; needs matplotlib")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
-    if min(options.tokens, options.window) < 2:
-        parser.error("--tokens and --window must be at least 2")
+    if min(options.tokens, options.calibration_tokens, options.window) < 2:
+        parser.error("--tokens, --calibration-tokens and --window must be at least 2")
     return options
 
 
-def load(options: argparse.Namespace) -> tuple[Any, list[Tensor]]:
-    """The model, and the text as windows of token ids."""
+def load(options: argparse.Namespace) -> tuple[Any, list[Tensor], list[Tensor]]:
+    """The model, and both texts as windows of token ids."""
     try:
-        text = options.text.read_text(encoding="utf-8")
+        text = options.text.read_text(encoding="utf-8-sig")
+        calibration = (
+            options.calibration.read_text(encoding="utf-8-sig") if options.calibration else REFERENCE
+        )
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
-        ids = AutoTokenizer.from_pretrained(options.model)(text, verbose=False)["input_ids"][: options.tokens]
+        tokenizer = AutoTokenizer.from_pretrained(options.model)
         model: Any = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     except (ImportError, OSError, ValueError) as error:
-        sys.exit(f"cannot load {options.model} and {options.text}: {error}")
-    if len(ids) < 2:
-        sys.exit(f"{options.text} has fewer than two tokens")
+        sys.exit(f"cannot load {options.model} and the texts: {error}")
     window = min(options.window, getattr(model.config, "max_position_embeddings", options.window))
-    windows = torch.tensor(ids, device=options.device).split(window)
-    return model.to(options.device), [window for window in windows if len(window) > 1]
+
+    def windows(text: str, tokens: int, path: Path) -> list[Tensor]:
+        ids = tokenizer(text, verbose=False)["input_ids"][:tokens]
+        if len(ids) < 2:
+            sys.exit(f"{path} has fewer than two tokens")
+        return [each for each in torch.tensor(ids, device=options.device).split(window) if len(each) > 1]
+
+    evaluated = windows(text, options.tokens, options.text)
+    return (
+        model.to(options.device),
+        evaluated,
+        windows(calibration, options.calibration_tokens, options.calibration),
+    )
 
 
 @torch.no_grad()
 def main() -> None:
     options = parse_options()
-    model, windows = load(options)
+    model, windows, calibration = load(options)
     linears = Linears(model)
-    count = sum(weight.numel() for weight, _ in linears.weights)
+    if any(RECIPES[name].is_calibrated for name in options.formats):
+        inputs = (window[None] for window in tqdm(calibration, "calibration", leave=False))
+        linears.importance = measure_importance(model, linears.weights, inputs)
+    count = sum(weight.numel() for weight, _ in linears.weights.values())
     print(f"{options.model}: {count / 1e6:.1f} M linear weights, {sum(map(len, windows))} tokens\n")
     print("| Format | Perplexity | KL divergence | Relative MSE | Linear weights (MB) | Bits a weight |")
     print("| --- " * 6 + "|", flush=True)

@@ -107,15 +107,21 @@ class Quantized:
         scale_rule: ScaleRule | None = None,
         global_scale: Tensor | None = None,
         tile_rows: int = 1,
+        importance: Tensor | None = None,
     ) -> "Quantized":
         """Quantize `x`. For "nvfp4", the global scale is that of the whole tensor unless one is given.
 
         A stack of `[E, N, K]` gets one for each of its `E` matrices.
+        `importance` is that of `quantize_groups`.
         """
+        if tile_rows != 1 and importance is not None:
+            raise RuntimeError("quantops.Quantized: expected no importance with tile_rows, got a tensor")
         if tile_rows == 1:
             if format == "nvfp4" and global_scale is None:
                 global_scale = global_scale_of(x)
-            q, scale = quantize_groups(x, format, group_size, layout, scale_rule, global_scale)
+            q, scale = quantize_groups(
+                x, format, group_size, layout, scale_rule, global_scale, importance=importance
+            )
         elif format == "fp8" and layout == "row" and global_scale is None:
             size = _FORMATS[format].group_size if group_size is None else group_size
             q, scale = quantize_tiles(x, tile_rows, _tile_cols(size, x.shape[-1]), scale_rule or "exact")

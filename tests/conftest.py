@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support")
 
 from quantops import _info  # noqa: E402 (also registers the operators)
+from tests.support.fp8_products import fp8_products  # noqa: E402, F401 (a fixture)
 from tests.support.plans import LIMITS  # noqa: E402
 
 MARKERS = {

@@ -11,7 +11,17 @@ from dataclasses import dataclass
 from benchmarks.timing import Call
 from benchmarks.workloads import Arguments, Case
 
-PACKAGES = ("torch-quantops", "torch", "triton", "sglang", "comfy-kitchen", "torchao", "humming-kernels")
+PACKAGES = (
+    "torch-quantops",
+    "torch",
+    "triton",
+    "sglang",
+    "comfy-kitchen",
+    "torchao",
+    "humming-kernels",
+    "transformers",
+    "diffusers",
+)
 
 
 @dataclass(frozen=True)

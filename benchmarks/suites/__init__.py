@@ -11,7 +11,21 @@ from benchmarks.suites.linear import Linear
 from benchmarks.suites.mlp import Mlp
 from benchmarks.suites.models import Models
 from benchmarks.suites.moe import CpuMoe, Moe
+from benchmarks.suites.whole import Whole
 
-_GPU = (Table(), Mlp(), Models(), Decode(), Experts(), Fp4(), Gates(), Linear(), Moe(), Cliffs(), Backward())
+_GPU = (
+    Table(),
+    Mlp(),
+    Models(),
+    Decode(),
+    Experts(),
+    Fp4(),
+    Gates(),
+    Linear(),
+    Moe(),
+    Cliffs(),
+    Backward(),
+    Whole(),
+)
 _CPU = (Cpu(), CpuFp4(), CpuMoe(), CpuBackward())
 SUITES = {suite.name: suite for suite in (*_GPU, *_CPU)}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
+import torch
+
 from benchmarks import formulas
 from benchmarks.peers import Peer
 from benchmarks.peers.humming import HUMMING_QUANTIZER
@@ -13,7 +15,17 @@ from benchmarks.suite import Suite
 from benchmarks.suites import linear
 from benchmarks.tables import beside_peers
 from benchmarks.timing import Call
-from benchmarks.workloads import GROUP_FP8, LARGE_ROWS, Arguments, Case, Format, Workload, groups, on_input
+from benchmarks.workloads import (
+    GROUP_FP8,
+    LARGE_ROWS,
+    Arguments,
+    Case,
+    Format,
+    New,
+    Workload,
+    groups,
+    on_input,
+)
 
 
 def _rotated(name: str, form: Format, size: int) -> Workload:
@@ -21,15 +33,26 @@ def _rotated(name: str, form: Format, size: int) -> Workload:
     return replace(plain, arguments=lambda new: (*plain.arguments(new), size), keywords=("hadamard",))
 
 
+def _weighted(plain: Workload) -> Workload:
+    def arguments(new: New) -> Arguments:
+        x, *options = plain.arguments(new)
+        return x, *options, torch.randn(x.shape[-1], device=x.device).square()
+
+    return replace(plain, name=f"{plain.name} with importance", arguments=arguments, keywords=("importance",))
+
+
 def _eager_search(_: Case, arguments: Arguments) -> Call:
     return functools.partial(formulas.nvfp4_search, arguments[0], arguments[-1])
 
 
 _NVFP4_SEARCH = groups("NVFP4, search", ("nvfp4", None, "row", "search"))
+_SEARCHES = (
+    _NVFP4_SEARCH,
+    *(groups(f"{name.upper()}, search", (name, None, "row", "search")) for name in ("mxfp4", "int4")),
+)
 _WORKLOADS = (
     groups("NVFP4, four_over_six", ("nvfp4", None, "row", "four_over_six")),
-    _NVFP4_SEARCH,
-    groups("MXFP4, search", ("mxfp4", None, "row", "search")),
+    *(each for plain in _SEARCHES for each in (plain, _weighted(plain))),
     _rotated("MXFP4", ("mxfp4", None, "row", None), 32),
     _rotated("MXFP4, search", ("mxfp4", None, "row", "search"), 32),
     _rotated("group FP8", GROUP_FP8, 32),
@@ -51,6 +74,7 @@ class CpuFp4(Suite):
     name = "cpu-fp4"
     cases = (
         Case(_NVFP4_SEARCH, 2048),
+        Case(_weighted(_NVFP4_SEARCH), 2048),
         *(
             Case(linear.workload(format, *linear.SHAPES[1]), rows)
             for rows in (1, 512)

@@ -17,40 +17,41 @@ from benchmarks.tables import cell, table
 from benchmarks.timing import Call
 from benchmarks.workloads import Arguments, Case, New, Workload
 from examples import fp8_mlp
+from quantops.nn import Linear
 
 
 def _arguments(new: New) -> Arguments:
     x, residual = new(), new()
     norm_weight, gate_up, down = fp8_mlp.random_weights(x.shape[-1], x.shape[-1] * 7 // 2, x.device)
-    return x, residual, norm_weight, fp8_mlp.quantize_weight(gate_up), fp8_mlp.quantize_weight(down)
+    return x, residual, norm_weight, fp8_mlp.fp8_layer(gate_up), fp8_mlp.fp8_layer(down)
 
 
 def _compiled_mlp(
     x: torch.Tensor,
     residual: torch.Tensor,
     norm_weight: torch.Tensor,
-    gate_up: fp8_mlp.Fp8Weight,
-    down: fp8_mlp.Fp8Weight,
+    gate_up: Linear,
+    down: Linear,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     # The GEMMs stay outside the compiled code, because they need the scales' exact strides.
     form = ("fp8", 128, "column")
     q, scale, residual = compiled(formulas.add_rms_norm_quantize)(
         x, residual, norm_weight, fp8_mlp.EPS, *form
     )
-    q, scale = compiled(formulas.act_and_mul_quantize)(fp8_mlp.fp8_linear(q, scale, gate_up), "silu", *form)
-    return fp8_mlp.fp8_linear(q, scale, down), residual
+    q, scale = compiled(formulas.act_and_mul_quantize)(gate_up(fp8_mlp.in_groups(q, scale)), "silu", *form)
+    return down(fp8_mlp.in_groups(q, scale)), residual
 
 
 def _bfloat16(_: Case, arguments: Arguments) -> Call:
     return functools.partial(
-        fp8_mlp.plain_mlp, *arguments[:3], *map(fp8_mlp.dequantize_weight, arguments[3:])
+        fp8_mlp.plain_mlp, *arguments[:3], *(layer.weight.dequantize() for layer in arguments[3:])
     )
 
 
 def _check(arguments: Arguments, results: Tensors) -> None:
-    x, residual, norm_weight, *weights = arguments
+    x, residual, norm_weight, *layers = arguments
     rows = some_rows(len(x))
-    operands = (x[rows], residual[rows], norm_weight, *map(fp8_mlp.dequantize_weight, weights))
+    operands = (x[rows], residual[rows], norm_weight, *(layer.weight.dequantize() for layer in layers))
     expected, _ = fp8_mlp.plain_mlp(*(operand.float() for operand in operands))
     error = fp8_mlp.relative_error(results[0][rows], expected)
     assert error < fp8_mlp.ERROR_BOUND, f"relative error {error:.3f} against float32"

@@ -24,7 +24,8 @@ from benchmarks.tables import cell, figure, table
 from benchmarks.timing import Call, Timer
 from benchmarks.workloads import Arguments, Case, New, Workload
 from examples import decoder_layer, dit_block
-from examples.layers import Fp8Linear, with_random_weights
+from examples.layers import by_token, with_random_weights
+from quantops.nn import Linear
 from tests.support.asserts import relative_error
 
 
@@ -80,7 +81,7 @@ class Products(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = functools.partial(func, *args, **(kwargs or {}))
-        if func in (torch._scaled_mm_v2, torch.ops.quantops.linear, F.linear, F.scaled_dot_product_attention):
+        if func in (torch._scaled_mm, torch.ops.quantops.linear, F.linear, F.scaled_dot_product_attention):
             self.calls.append(call)
         return call()
 
@@ -90,25 +91,21 @@ class Products(TorchFunctionMode):
 
 
 class _QuantizingLinear(torch.nn.Module):
-    """`Fp8Linear`, with its input quantized by the plain formula."""
+    """An FP8 layer, with its input quantized by the plain formula."""
 
-    def __init__(self, fp8: Fp8Linear) -> None:
+    def __init__(self, layer: Linear) -> None:
         super().__init__()
-        self.fp8 = fp8
+        self.layer = layer
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        q, scale = formulas.quantize_groups(x.flatten(0, -2), "fp8", -1)
-        # The same row-wise product as `F.scaled_mm`, under the name that Inductor knows.
-        weight, weight_scale = self.fp8.weight.t(), self.fp8.scale.t()
-        product = torch._scaled_mm(q, weight, scale, weight_scale, self.fp8.bias, out_dtype=x.dtype)
-        return product.unflatten(0, x.shape[:-1])
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.layer(by_token(*formulas.quantize_groups(x, "fp8", -1)))
 
 
 def fp8_twin(operator: str, plain: torch.nn.Module) -> torch.nn.Module:
     """The plain module, with FP8 products wherever the example has them."""
     twin = copy.deepcopy(plain)
     for name, child in MODELS[operator].quantized(plain).named_children():
-        if isinstance(child, Fp8Linear):
+        if isinstance(child, Linear):
             setattr(twin, name, _QuantizingLinear(child))
     return twin
 

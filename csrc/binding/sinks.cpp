@@ -91,7 +91,7 @@ void GroupSink::run_static(Job& job) const {
   call_.run(job);
 }
 
-void GroupSink::run(Job& job) const {
+void GroupSink::run(Job& job, const Broadcast& importance) const {
   if (job.cols != 0) job.hadamard = settings_.hadamard;
   if (settings_.static_scale != nullptr) return run_static(job);
   sinks::Quantize& sink = quantize_to(job, settings_.format, settings_.options);
@@ -100,6 +100,8 @@ void GroupSink::run(Job& job) const {
   sink.scales = layout_.view(call_, scales_, Access::kWrite);
   sink.padding = layout_.padding(call_, scales_, sink.scales, job.mask);
   sink.global_scale = as_global_scale(call_, settings_.global_scale, codes_.sizes());
+  // Weights that are the same along a row change no choice.
+  if (importance.is_per_column) sink.importance = importance;
   call_.run(job);
 }
 

@@ -36,7 +36,7 @@ class GroupSink {
   GroupSink(Call& call, c10::SymIntArrayRef shape, const FormatArguments& arguments);
   // For `x` as it is, which alone may take a format that is for weights.
   GroupSink(Call& call, const Tensor& x, const FormatArguments& arguments);
-  void run(Job& job) const;
+  void run(Job& job, const Broadcast& importance = {}) const;
   // Starts the call, and quantizes `x` as it is.
   void run_on(const Tensor& x) const;
 

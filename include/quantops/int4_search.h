@@ -14,9 +14,9 @@ struct Int4Candidate {
 
   static QUANTOPS_INLINE Int4Candidate of(float scale) { return {scale, 1 / scale}; }
 
-  QUANTOPS_INLINE float add_error(float sum, float value) const {
+  QUANTOPS_INLINE float add_error(float sum, float value, float weight) const {
     const float error = __builtin_fmaf(-UInt4::nearest(value * inverse), scale, value);
-    return __builtin_fmaf(error, error, sum);
+    return __builtin_fmaf(error * weight, error, sum);
   }
 };
 

@@ -158,9 +158,11 @@ struct Quantize {
   ScaleView scales, zero_points;
   ScalePadding padding;
   GlobalScale global_scale;
+  Broadcast importance;  // for a search: absent, or a float32 for each column
 
   void operands(int, auto& visit) {
     visit(codes, bits_of(spec_of(format).element)), visit(scales, tiling), visit(global_scale);
+    if (importance.is_present()) visit(importance);
     if (spec_of(format).has_zero_point) visit(zero_points, tiling);
   }
 };

@@ -5,6 +5,7 @@
 // are added in runs of kSearchRun, and the runs in a balanced tree.
 #pragma once
 
+#include "quantops/importance.h"
 #include "quantops/scale_rules.h"
 
 namespace quantops {
@@ -32,7 +33,7 @@ struct Candidate {
     return {scaled, Division::inverse(scaled)};
   }
 
-  QUANTOPS_INLINE float add_error(float sum, float magnitude) const {
+  QUANTOPS_INLINE float add_error(float sum, float magnitude, float weight) const {
     const float quotient = magnitude * inverse;
 #if defined(__CUDA_ARCH__)
     const float code = rounded(quotient);
@@ -41,7 +42,7 @@ struct Candidate {
         quotient < 1 ? rounded(__builtin_fmaf(magnitude, inverse, 1.0f)) - 1 : rounded(quotient);
 #endif
     const float error = __builtin_fmaf(-code, scale, magnitude);
-    return __builtin_fmaf(error, error, sum);
+    return __builtin_fmaf(error * weight, error, sum);
   }
 
  private:

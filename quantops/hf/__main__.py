@@ -46,6 +46,13 @@ def _write_weights(converter: Converter, folder: Path, shard_bytes: float) -> No
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from error
+
+
 def _convert(options: argparse.Namespace) -> None:
     target = options.target.resolve()
     if target.exists() or target.is_relative_to(Path(options.model).resolve()):
@@ -55,6 +62,7 @@ def _convert(options: argparse.Namespace) -> None:
     device = torch.device(options.device)
     if device.type != "cpu" and (device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count()):
         raise ValueError(f"the device {device} is not available")
+    text = None if options.calibration is None else _read_text(options.calibration)
     source = Checkpoint(
         fetch(options.model, ignore_patterns=[*_LEFT_OUT, *(f"{each}/*" for each in _LEFT_OUT)])
     )
@@ -64,6 +72,8 @@ def _convert(options: argparse.Namespace) -> None:
     for warning in caught:
         print(f"warning: {warning.message}")
     converter.rehearse_loading()
+    if text is not None:
+        converter.calibrate(text)
     # The result gets its name only once it is whole.
     with tempfile.TemporaryDirectory(".partial", f".{target.name}.", target.parent) as scratch:
         folder = Path(scratch, "checkpoint")
@@ -89,6 +99,7 @@ def main(arguments: list[str] | None = None) -> None:
         "--group-size", type=int, help="default: for int4 the largest of 128, 64 and 32 that fits every layer"
     )
     add("--scale-rule", help="default: search for four bits")
+    add("--calibration", type=Path, metavar="FILE", help="UTF-8 text that guides the choice of scales")
     add("--shard-mb", type=float, default=1000, help="a shard is written once it holds this much")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(arguments)

@@ -17,6 +17,7 @@ from quantops.checkpoints.stored import Unwritable
 from quantops.checkpoints.writing import scheme_of, tensors_of
 from quantops.hf import stock
 from quantops.hf.files import Checkpoint
+from quantops.hf.loading import load
 from quantops.hf.recipe import (
     FP4_FORMATS,
     Recipe,
@@ -26,8 +27,10 @@ from quantops.hf.recipe import (
     shared_global_scale,
 )
 from quantops.hf.routes import Routes, file_matrices
+from quantops.hf.texts import tokenized
 from quantops.hf.transformers_models import skeleton_of
 from quantops.nn import stacked
+from quantops.nn.calibration import calibrated_rule, measure_importance
 from quantops.ops.names import Format, ScaleRule
 
 
@@ -65,6 +68,7 @@ class Converter:
         if source.quantization:
             raise ValueError("it is quantized already")
         self.source, self.device = source, device
+        self.importance: dict[str, Tensor] = {}  # by the model's names for its matrices
         self.models = _skeletons(source)
         self.model = self.models[0]
         self.has_experts = any(name.endswith(".experts") for name, _ in self.model.named_modules())
@@ -196,6 +200,28 @@ class Converter:
             if layer not in self.kept and (cause := spoiled.get(unit(layer))):
                 self.kept[layer] = f"it loads with {cause}"
 
+    def calibrate(self, text: str) -> None:
+        """Runs the float model on the text, which holds all of it in memory for that long."""
+        calibrated_rule(self.format, self.recipe.scale_rule)
+        parameters = (self.destinations[self.model][f"{layer}.weight"][0] for layer in self.converted)
+        names = {name.rpartition(".")[0] for name in parameters}
+        options: dict[str, Any] = {
+            "model_class": type(self.model),
+            "dtype": self.dtype,
+            "device_map": self.device,
+        }
+        plain = load(self.source.folder, fuse=False, **options)
+        self.importance = measure_importance(plain, names, tokenized(text, plain.config, self.source.folder))
+
+    def _importance_of(self, layer: str) -> Tensor | None:
+        importance = self.importance.get(self.destinations[self.model][f"{layer}.weight"][0])
+        expert = stock.EXPERT.match(layer)
+        return (
+            importance[int(expert[2])]
+            if expert and importance is not None and importance.dim() == 3
+            else importance
+        )
+
     def _global_scale(self, layer: str) -> Tensor:
         layers = self.joined[joined_matrix(layer, self._width(layer))]
         return shared_global_scale(self.readers[f"{each}.weight"]() for each in layers)
@@ -206,7 +232,8 @@ class Converter:
         if layer not in self.schemes:
             return {key: tensor}
         values = tensor if tensor.is_meta else tensor.to(self.device)
-        weight = self.recipe.quantize(values, self.dtype, functools.partial(self._global_scale, layer))
+        global_scale = functools.partial(self._global_scale, layer)
+        weight = self.recipe.quantize(values, self.dtype, global_scale, self._importance_of(layer))
         return {layer + name: each for name, each in tensors_of(weight.to(tensor.device)).items()}
 
     def shards(self, shard_bytes: float) -> Iterator[dict[str, Tensor]]:

@@ -1,5 +1,6 @@
 """`load`, for the models of both libraries."""
 
+import gc
 import importlib
 import os
 from collections import Counter
@@ -8,15 +9,19 @@ from typing import Any
 
 import torch
 
+from quantops.hf import fusion
 from quantops.hf.files import HUB_OPTIONS, Checkpoint
 from quantops.hf.plan import Plan
 from quantops.hf.recipe import FP4_FORMATS
 from quantops.hf.saving import install_save_pretrained
 from quantops.hf.stored_weights import StoredWeights
+from quantops.hf.texts import tokenized
+from quantops.nn.calibration import calibrated_rule, measure_importance
 from quantops.nn.selection import shortened
 from quantops.ops.names import Format, ScaleRule
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_TOKENIZER_OPTIONS = (*HUB_OPTIONS, "subfolder", "trust_remote_code")
 _SHARDING = "shard the loaded model with the styles of quantops.distributed"
 _REFUSED_OPTIONS = {
     "quantization_config": "name a format",
@@ -64,20 +69,31 @@ def load(
     group_size: int | None = None,
     scale_rule: ScaleRule | None = None,
     skip: Iterable[str] = (),
+    activations: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    fuse: bool = True,
     model_class: Any = None,
     **options: Any,
 ) -> Any:
     """The transformers or diffusers model in the folder or on the hub at `source`, with quantized layers.
 
     A quantized checkpoint stays packed. A float one is quantized to `format` as it loads, apart from what
-    `skip` names. `options` are those of `from_pretrained`, such as `device_map` and `dtype`.
+    `skip` names. `calibration` has texts or inputs, on which the float model first runs to guide the choice
+    of scales. With `activations="fp8"`, FP8 layers also quantize their inputs. With `fuse`, the model's
+    norms, activations and attention run our kernels too. `options` are those of `from_pretrained`, such as
+    `device_map` and `dtype`.
     """
     skip = [skip] if isinstance(skip, str) else list(skip)
     for name, reason in _REFUSED_OPTIONS.items():
         if options.pop(name, None):
             raise TypeError(f"quantops.hf.load does not take {name}: {reason}")
-    if format is None and (group_size is not None or scale_rule is not None or skip):
-        raise ValueError("quantops.hf.load: group_size, scale_rule and skip need a format")
+    if format is None and (
+        group_size is not None or scale_rule is not None or skip or calibration is not None
+    ):
+        raise ValueError("quantops.hf.load: group_size, scale_rule, skip and calibration need a format")
+    if format is not None and calibration is not None:
+        scale_rule = calibrated_rule(format, scale_rule)
+    given_options = dict(options)
     files = {name: options.pop(name) for name in (*HUB_OPTIONS, "subfolder", "variant") if name in options}
     checkpoint = Checkpoint(source, **{name: each for name, each in files.items() if each is not None})
     weights = StoredWeights(checkpoint)
@@ -93,10 +109,21 @@ def load(
     plan = _plan(
         library.skeleton(checkpoint, model_class, dtype, options), weights, dtype, recipe, key_mapping
     )
+    plan.quantize_activations(activations)
+    if calibration is not None:
+        of_tokenizer = {name: each for name, each in given_options.items() if name in _TOKENIZER_OPTIONS}
+        inputs = tokenized(calibration, plan.model.config, source, **of_tokenizer)
+        given_options.pop("torch_dtype", None)
+        plain = load(source, fuse=False, model_class=model_class, **given_options | {"dtype": dtype})
+        plan.importance = measure_importance(plain, plan.layer_names, inputs)
+        del plain
+        gc.collect()  # accelerate's hooks are cycles
     model, missing, unused = library.load(plan, str(source), options)
     problems = [f"lacks {shortened(missing)}"] * bool(missing)
     problems += [f"has {shortened(unused)}, for which the model has no place"] * bool(unused)
     if problems:
         raise ValueError(f"{source} does not fit {type(model).__name__}: it {', and '.join(problems)}")
     install_save_pretrained(model)
+    if fuse:
+        fusion.fuse(model)
     return model

@@ -17,7 +17,7 @@ from quantops.hf.recipe import Recipe, float32_patterns, joined_matrix, reasons_
 from quantops.hf.routes import Route, Routes
 from quantops.hf.rows import RowTable, are_alike
 from quantops.hf.stored_weights import StoredWeights
-from quantops.nn import stacked
+from quantops.nn import fp8, stacked
 from quantops.nn.selection import Selection, is_conv1d, shortened
 from quantops.nn.stored import STORED, StoredParameter
 from quantops.nn.swapping import matrices_of, replacement_of
@@ -84,6 +84,13 @@ class Plan:
         self.routes = Routes(model, weights.meta_tensors, key_mapping)
         self.unused = [key for key in self.routes.unused if not weights.may_go_unused(key)]
         self._makers: dict[str, dict[str, Maker]] = {}  # by layer and matrix
+        self._activations: str | None = None
+        self.importance: dict[str, Tensor] = {}  # by matrix
+
+    @property
+    def layer_names(self) -> list[str]:
+        """Those that will be quantized."""
+        return [*self._makers]
 
     def _layers(self, selection: Selection) -> dict[str, Module]:
         """Those that have one name, and whose matrices are in the checkpoint."""
@@ -177,7 +184,8 @@ class Plan:
             is_joined = name in joined[group] and len(joined[group]) > 1
             shared = functools.partial(global_scale, group, device) if is_joined else None
             try:
-                return recipe.quantize(self._float_matrix(matrix, layers[name], device), self.dtype, shared)
+                values = self._float_matrix(matrix, layers[name], device)
+                return recipe.quantize(values, self.dtype, shared, self.importance.get(matrix))
             except RuntimeError as error:
                 if device != "meta":
                     raise
@@ -207,11 +215,26 @@ class Plan:
             for name, makers in self._makers.items()
         }
 
+    def quantize_activations(self, activations: str | None) -> None:
+        """Plans for the linear layers to quantize their inputs. Experts have no such product."""
+        weights = [
+            each for layer in self._placeholders.values() for each in layer.values() if each.q.dim() == 2
+        ]
+        if activations is not None and not weights:
+            raise ValueError("quantops.hf.load: activations needs linear layers in the format 'fp8'")
+        for weight in weights:
+            fp8.check_weight(weight, activations)
+        self._activations = activations
+
     def swap_layers(self, model: Module) -> None:
         """Puts quantized layers, whose tensors are on the meta device, into a skeleton like the plan's."""
         for name, weights in self._placeholders.items():
-            remaining = list(weights.values())
-            model.set_submodule(name, replacement_of(model.get_submodule(name), lambda _: remaining.pop(0)))  # noqa: B023
+            replacement = replacement_of(
+                model.get_submodule(name),
+                lambda matrix, _: weights[f"{name}.{matrix}"],  # noqa: B023
+                self._activations,
+            )
+            model.set_submodule(name, replacement)
 
     def state(self) -> dict[str, Pending]:
         """That of the model with its layers swapped."""

@@ -49,7 +49,11 @@ class Recipe:
         return recipe
 
     def quantize(
-        self, weight: Tensor, dtype: torch.dtype, global_scale: Callable[[], Tensor] | None = None
+        self,
+        weight: Tensor,
+        dtype: torch.dtype,
+        global_scale: Callable[[], Tensor] | None = None,
+        importance: Tensor | None = None,
     ) -> Quantized:
         """For a model of `dtype`. `global_scale` gives the one to share, if the format has any."""
         shares = global_scale is not None and self.format == "nvfp4" and not weight.is_meta
@@ -59,6 +63,7 @@ class Recipe:
             self.group_size,
             scale_rule=self.scale_rule,
             global_scale=global_scale().to(weight.device) if shares and global_scale else None,
+            importance=None if importance is None else importance.to(weight.device),
         )
 
 

@@ -13,7 +13,7 @@ from transformers.utils import logging
 from quantops.checkpoints.writing import Scheme
 
 # Checkpoints store experts as linear layers, though transformers stacks them when it loads.
-EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
+EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.")
 _ALL_EXPERTS = r"re:.*\.experts(\.|$)"
 _FP8_INPUTS = {"num_bits": 8, "type": "float", "strategy": "token", "symmetric": True, "dynamic": True}
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from quantops._quantized import Quantized
+from quantops.nn import fp8
 from quantops.nn.module import QuantizedModule, check_not_cast
 from quantops.nn.stored import STORED
 from quantops.nn.weight import autocast
@@ -34,11 +35,14 @@ class Linear(QuantizedModule, torch.nn.Linear):  # type: ignore[override]
     It copies the weight's tensors into the frozen parameters `q`, `scale` and, if it has them, `global_scale`
     and `zero_point`. A change of dtype leaves their bytes alone. `weight` reads as the decoded values, and
     cannot be written.
+
+    With `activations="fp8"`, it quantizes its input and calls torch's FP8 product, wherever the device has
+    that and it is faster. The input may also be a `Quantized`, as a fused norm or activation has left it.
     """
 
     __module__ = "quantops.nn"  # as pickles name it
 
-    def __init__(self, weight: Quantized, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Quantized, bias: Tensor | None = None, activations: str | None = None) -> None:
         torch.nn.Module.__init__(self)
         if not isinstance(weight, Quantized):
             raise TypeError(
@@ -50,7 +54,9 @@ class Linear(QuantizedModule, torch.nn.Linear):  # type: ignore[override]
                 "quantops.nn.Linear: expected a weight of [N, K] and a bias of [N], "
                 f"got {list(weight.shape)} and {given}"
             )
+        fp8.check_weight(weight, activations)
         self.out_features, self.in_features = weight.shape
+        self.activations = activations
         self._hold(weight, bias)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -60,8 +66,17 @@ class Linear(QuantizedModule, torch.nn.Linear):  # type: ignore[override]
         else:
             q, scale, global_scale, zero_point, bias = self._tensors()
         check_not_cast(q, scale, self.q_dtype, self.scale_dtype)
-        x, cast_bias = autocast(input, bias)
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a branch of its own)
+            if isinstance(input, Quantized):
+                if fp8.fits(input, self):
+                    return fp8.scaled_mm(input, q, scale, bias, self.tile_rows)
+                input = input.dequantize()
+        x, cast_bias = autocast(input, bias)
+        if not torch.jit.is_scripting():
+            size = None if self.activations is None else fp8.group_size(self, x)
+            if size is not None:
+                codes = fp8.quantize(torch.ops.quantops.quantize_groups, (x,), size)
+                return fp8.scaled_mm(codes, q, scale, cast_bias, self.tile_rows)
             if is_dtensor(q):
                 return linear_on_dtensors(
                     x,
@@ -87,7 +102,8 @@ class Linear(QuantizedModule, torch.nn.Linear):  # type: ignore[override]
         )
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, format={self.format}"
+        activations = f", activations={self.activations}" if self.activations else ""
+        return f"{super().extra_repr()}, format={self.format}{activations}"
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         if name != "weight" and is_dtensor(param):
@@ -100,3 +116,4 @@ class Linear(QuantizedModule, torch.nn.Linear):  # type: ignore[override]
             self.register_parameter("bias", self.__dict__.pop("bias", self._parameters.get("bias")))
             self._store(*(self._buffers.pop(name, None) for name in STORED))  # type: ignore[arg-type]
         self._parameters.setdefault("zero_point", None)
+        vars(self).setdefault("activations", None)

@@ -177,7 +177,7 @@ def reordering(module: Module) -> Callable[[Tensor], Tensor] | None:
     return _reordering(module, gate)
 
 
-def quantized_experts(module: Any, quantized: Callable[[Tensor], Quantized]) -> Experts:
+def quantized_experts(module: Any, quantized: Callable[[str, Tensor], Quantized]) -> Experts:
     """The replacement of a module that has no `obstacle`."""
     gate = _probed_gate(module)
     assert gate is not None
@@ -185,4 +185,6 @@ def quantized_experts(module: Any, quantized: Callable[[Tensor], Quantized]) -> 
     if reordered := _reordering(module, gate):
         gate_up = reordered(gate_up)
         gate_up_bias = None if gate_up_bias is None else reordered(gate_up_bias)
-    return Experts(quantized(gate_up), quantized(down), *gate, gate_up_bias, down_bias)
+    return Experts(
+        quantized(MATRICES[0], gate_up), quantized(MATRICES[1], down), *gate, gate_up_bias, down_bias
+    )

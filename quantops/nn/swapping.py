@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import Module, TransformerEncoder
 
 from quantops._quantized import Quantized
-from quantops.nn import stacked
+from quantops.nn import fp8, stacked
+from quantops.nn.calibration import Inputs, calibrated_rule, measure_importance
 from quantops.nn.linear import Linear
 from quantops.nn.saving import guard_save_pretrained
 from quantops.nn.selection import Selection, is_conv1d
@@ -38,13 +39,15 @@ def _is_offloaded(model: Module, name: str) -> bool:
     return any(registry and registry.get_hook("group_offloading") for registry in registries)
 
 
-def replacement_of(layer: Any, quantized: Callable[[Tensor], Quantized]) -> Module:
-    """`quantized` is called for each of the layer's matrices in turn."""
+def replacement_of(
+    layer: Any, quantized: Callable[[str, Tensor], Quantized], activations: str | None
+) -> Module:
+    """`quantized` is called with the name and the values of each of the layer's matrices."""
     replacement: Module
     if stacked.holds_experts(layer):
         replacement = stacked.quantized_experts(layer, quantized).train(layer.training)
     else:
-        replacement = Linear(quantized(*matrices_of(layer)), layer.bias)
+        replacement = Linear(quantized("weight", *matrices_of(layer)), layer.bias, activations)
     # It takes over the very dictionaries of hooks, so that their handles still remove them.
     own = {
         "_parameters",
@@ -85,17 +88,23 @@ def quantize_linears(
     scale_rule: ScaleRule | None = None,
     tile_rows: int = 1,
     skip: Iterable[str] = (),
+    activations: str | None = None,
+    calibration: Inputs | None = None,
 ) -> list[str]:
     """Replace the model's linear layers and stacked experts in place, and return their names.
 
     It takes `torch.nn.Linear`, GPT-2's `Conv1D`, and those of transformers' experts that `Experts` computes.
     Adapters, tied weights and layers that do more than multiply are not quantized, and neither is anything
     under a name in `skip`. Such a name may be the last parts of a full one, and may be a glob.
+    With `activations="fp8"`, the linear layers also quantize their inputs. With `calibration`, the model
+    first runs on those inputs, and the scale search favours the columns whose inputs are large.
     If some layer is offloaded, or the format cannot hold it, this raises before any is changed.
     """
 
-    def quantized(weight: Tensor) -> Quantized:
-        stored = Quantized.from_float(weight, format, group_size, "row", scale_rule, None, tile_rows)
+    rule = scale_rule if calibration is None else calibrated_rule(format, scale_rule)
+
+    def quantized(weight: Tensor, importance: Tensor | None = None) -> Quantized:
+        stored = Quantized.from_float(weight, format, group_size, "row", rule, None, tile_rows, importance)
         # accelerate converts what it loads to the skeleton's dtypes, and only float32 holds any INT4 scale.
         return replace(stored, scale=stored.scale.float()) if weight.is_meta and format == "int4" else stored
 
@@ -112,7 +121,7 @@ def quantize_linears(
             problems.setdefault("the weight is offloaded: quantize first, and then offload", []).append(name)
         try:
             for matrix in [each.to("meta") for each in matrices_of(model.get_submodule(name))]:
-                quantized(matrix)
+                fp8.check_weight(quantized(matrix), activations)
         except RuntimeError as error:
             problems.setdefault(str(error), []).append(name)
     if problems:
@@ -120,6 +129,7 @@ def quantize_linears(
         raise RuntimeError(
             f"quantops.nn.quantize_linears: changed nothing, because it cannot quantize {listed}"
         )
+    importance = {} if calibration is None else measure_importance(model, names, calibration)
     selection.warn_if_much_is_left()
 
     if names:
@@ -129,7 +139,11 @@ def quantize_linears(
     replacements: dict[int, Module] = {}
     for name, identity in zip(names, identities, strict=True):
         if identity not in replacements:
-            replacements[identity] = replacement_of(model.get_submodule(name), quantized)
+            replacements[identity] = replacement_of(
+                model.get_submodule(name),
+                lambda matrix, values: quantized(values, importance.get(f"{name}.{matrix}")),  # noqa: B023
+                activations,
+            )
         model.set_submodule(name, replacements[identity])
         _inform_owners(model, name)
     return names

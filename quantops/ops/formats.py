@@ -17,6 +17,7 @@ def quantize_groups(
     static_scale: Tensor | None = None,
     hadamard: int = 0,
     row_counts: Tensor | None = None,
+    importance: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Quantize groups along the last dimension, and return `(q, scale)`.
 
@@ -30,6 +31,7 @@ def quantize_groups(
         static_scale: one scale for "fp8" or "int8", in place of measured ones.
         hadamard: first applies `hadamard_transform` of this size.
         row_counts: for `x` of `[experts, rows, K]`, how many of each expert's rows to read.
+        importance: for "search", float32 weights of the squared errors, which broadcast to `x`.
 
     Returns:
         `q` of `[..., K]`, or `[..., K / 2]` for four bits, and in the "row" layout `scale` of
@@ -51,6 +53,7 @@ def quantize_groups(
         static_scale=static_scale,
         hadamard=hadamard,
         row_counts=row_counts,
+        importance=importance,
     )
 
 

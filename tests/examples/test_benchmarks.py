@@ -13,11 +13,11 @@ import pytest
 import torch
 
 import quantops
-from benchmarks import beside, calls, formulas, timing
+from benchmarks import beside, calls, formulas, networks, timing
 from benchmarks.blocks import BLOCKS
 from benchmarks.report import CHART, PAGES, write_report
 from benchmarks.results import DIRECTORY, FLOOR, FP8_PRODUCTS, OURS, Record, Results
-from benchmarks.suites import SUITES, large, models
+from benchmarks.suites import SUITES, large, models, whole
 from benchmarks.summary import summarize
 from benchmarks.workloads import Case
 from tests.support.asserts import relative_error
@@ -165,6 +165,34 @@ def test_twin_for_torch_compile_has_the_examples_recipe(workload):
     twin = calls.tensors_in(models.fp8_twin(workload.operator, plain)(*inputs))
     for ours, theirs in zip(SUITES["models"].run(workload, arguments), twin, strict=True):
         assert relative_error(theirs, ours) < models.MODELS[workload.operator].error_bound
+
+
+@pytest.mark.interop
+@torch.no_grad()
+def test_whole_models_are_quantized_and_fused_as_load_leaves_them(device):
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 1,
+        "num_key_value_heads": 8,
+        "vocab_size": 64,
+    }
+    experts = {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
+    flux = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1, "joint_attention_dim": 32}
+    for network, model in [
+        (networks.FLUX, networks.flux(flux, device)),
+        (networks.MOE, networks.language_model("qwen3_moe", sizes | experts, device)),
+        (networks.DENSE, networks.language_model("qwen3", sizes, device)),
+    ]:
+        assert whole.quantize_and_fuse(network, model) == "ok"
+    attention = model.model.layers[0].self_attn
+    assert attention.fusion and attention.q_proj.global_scale == attention.v_proj.global_scale
+
+
+def test_whole_summary_judges_the_targets():
+    decode = Record("whole", whole.DECODE.name, 1, 0, us={OURS: 3000, "bfloat16": 9000})
+    step = Record("whole", whole.STEP.name, 4608, 0, us={OURS: 80e3, "torchao": 90e3})
+    assert verdicts("whole", decode, step) == ["MISSED", "met", "not measured", "not measured", "met"]
 
 
 def made_up_results(ours, floor, peer):

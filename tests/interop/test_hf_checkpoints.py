@@ -260,7 +260,7 @@ def test_an_unsupported_scheme_is_refused_from_the_config_alone(tmp_path, config
         ("self_attn.q_proj.scales", None, r"self_attn\.q_proj' has no \.scales"),
         ("self_attn.q_proj.", None, r"lacks model\.layers\.0\.self_attn\.q_proj\.weight"),
         ("experts.2.up_proj.", None, r"experts\.gate_up_proj"),
-        ("experts.3.", None, r"experts\.down_proj has to be \[4, .*but is \[3, "),
+        ("experts.3.", None, r"experts\.gate_up_proj has to be \[4, .*but is \[3, "),
         ("model.norm.", None, r"lacks model\.norm\.weight"),
         (None, "model.layers.0.self_attn.q_proj.rotation", r"unknown key .*q_proj\.rotation"),
         (None, "model.layers.0.mlp.act.scales", r"mlp\.act\.scales, for which the model has no place"),

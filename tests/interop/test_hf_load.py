@@ -47,11 +47,11 @@ def llama(tmp_path):
         *(("qwen3_moe", format, "right") for format in ("mxfp4", "int4", "fp8", "int8")),
         ("qwen3_moe", "nvfp4", "right, with experts in nvfp4"),
         ("qwen3_moe", "mxfp8", "loads, but refuses to save"),
+        *((family, "mxfp4", "right") for family in ("mixtral", "deepseek_v3", "gemma3", "exaone", "bloom")),
         *(
-            (family, "mxfp4", "right")
-            for family in ("mixtral", "deepseek_v3", "gemma3", "exaone", "bloom", "rwkv")
+            (family, "mxfp4", "loads, but refuses to save")
+            for family in ("gpt2", "gpt_oss", "gpt_bigcode", "rwkv")
         ),
-        *((family, "mxfp4", "loads, but refuses to save") for family in ("gpt2", "gpt_oss", "gpt_bigcode")),
     ],
 )
 def test_a_family_goes_through_loading_and_saving(tmp_path, family, format, verdict):

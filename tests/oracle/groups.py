@@ -80,11 +80,11 @@ def scale_mask(rows, width, format, group_size, layout):
 
 def quantize_groups(
     x, format, group_size=None, layout="row", scale_rule=None, global_scale=None,
-    *, static_scale=None, hadamard=0, row_counts=None,
+    *, static_scale=None, hadamard=0, row_counts=None, importance=None,
 ):  # fmt: skip
     skipped = skipped_rows(x.shape[:-1], row_counts=row_counts)
     return quantize_live_rows(
-        x, skipped, format, group_size, layout, scale_rule, global_scale, static_scale, hadamard
+        x, skipped, format, group_size, layout, scale_rule, global_scale, static_scale, hadamard, importance
     )
 
 
@@ -108,7 +108,9 @@ def quantize_live_rows(x, skipped, format, group_size, layout, *options):
 
 
 @ieee
-def _quantize(x, format, group_size, layout, scale_rule, global_scale, static_scale, hadamard):
+def _quantize(
+    x, format, group_size, layout, scale_rule, global_scale, static_scale, hadamard, importance=None
+):
     spec, x = ALL_FORMATS[format], hadamard_transform(x, hadamard) if hadamard else x
     if static_scale is not None:
         scale = widen(static_scale).reshape(()).copy()
@@ -116,9 +118,10 @@ def _quantize(x, format, group_size, layout, scale_rule, global_scale, static_sc
     element, group_size, rule = spec.element, group_size or spec.group_size, scale_rule or spec.rules[0]
     dtype, x = x.dtype, widen(x)
     amax = group_amax(x, group_size)
+    weights = np.broadcast_to(F32(1) if importance is None else importance, x.shape)
     if format == "int4":
         stored = (
-            int4.best_scale(in_groups(x, group_size), dtype)
+            int4.best_scale(in_groups(x, group_size), dtype, in_groups(weights, group_size))
             if rule == "search"
             else int4.scale_of(amax, dtype)
         )
@@ -127,8 +130,11 @@ def _quantize(x, format, group_size, layout, scale_rule, global_scale, static_sc
     def searched(first):
         if rule not in SEARCHES:
             return first
-        groups = layouts.pad_last(x, first.shape[-1] * group_size).reshape(*first.shape, group_size)
-        return best_scale(groups, format, rule, first, global_scale)
+        groups, of_groups = (
+            layouts.pad_last(each, first.shape[-1] * group_size).reshape(*first.shape, group_size)
+            for each in (x, weights)
+        )
+        return best_scale(groups, format, rule, first, global_scale, of_groups)
 
     if format == "nvfp4":
         global_scale = per_row_global_scale(global_scale, x.shape[:-1])

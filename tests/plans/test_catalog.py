@@ -91,6 +91,11 @@ def calls_on_experts(new, rows, width):
 def rotated_and_searched_calls(new, width):
     x, weight = new(2, 3, width), new(width)
     yield call("hadamard_transform", x, 64)
+    importance = new(width, dtype=torch.float32).abs()
+    yield from (
+        call("quantize_groups", x, format, scale_rule="search", importance=importance)
+        for format in FP4_FORMATS
+    )
     producers = [
         ("quantize_groups", x),
         ("gather_quantize", x[0], torch.tensor([2, -1, 0], device=x.device)),

@@ -325,6 +325,14 @@ SAMPLES = (
         nvfp4_search=lambda m: (m.x(), "nvfp4", None, "row", "search", m.global_scale(1)),
         int4=lambda m: (m.x(), "int4"),
         int4_search=lambda m: (m.batch(), "int4", 48, "row", "search", {"row_counts": m.row_counts()}),
+        mxfp4_importance=lambda m: (
+            m.x(),
+            "mxfp4",
+            None,
+            "row",
+            "search",
+            {"importance": m.weight(torch.float32).abs()},
+        ),
         mxfp4_hadamard=lambda m: (m.blocks(), "mxfp4", None, "row", "search", {"hadamard": 32}),
         static=lambda m: (m.x(), "int8", m.static(1, dtype=m.dtype)),
         experts=lambda m: (

@@ -6,14 +6,26 @@
 namespace quantops::binding {
 namespace {
 
-void quantize_groups(Call& call, const Tensor& x, FormatArguments format, Keyword<const Tensor*> row_counts) {
+void check_importance(const Call& call, const Tensor& importance, const Tensor& x,
+                      const FormatArguments& format) {
+  check_dtype(call, "importance", importance.scalar_type(), {at::kFloat});
+  check_broadcasts(call, "importance", importance, x.sym_sizes());
+  if (format.scale_rule != "search")
+    call.fail("expected scale_rule 'search' with importance, got '", format.scale_rule.value_or("None"), "'");
+  // A rotated value is a sum over columns, whose weights say nothing of it.
+  if (format.hadamard != 0) call.fail("expected no hadamard with importance, got ", format.hadamard);
+}
+
+void quantize_groups(Call& call, const Tensor& x, FormatArguments format, Keyword<const Tensor*> row_counts,
+                     Keyword<const Tensor*> importance) {
   check_floats(call, "x", x, 1);
   check_row_counts(call, row_counts.value, x);
+  if (importance.value != nullptr) check_importance(call, *importance.value, x, format);
   const GroupSink sink(call, x, format);
   if (!call.start()) return;
   Job job = load_of(call, x);
   job.mask = as_row_mask(call, row_counts.value, x);
-  sink.run(job);
+  sink.run(job, importance.value == nullptr ? Broadcast{} : as_broadcast(call, *importance.value, x.sizes()));
 }
 
 void gather_quantize(Call& call, const Tensor& x, const Tensor& row_indices, FormatArguments format) {
@@ -34,11 +46,12 @@ void gather_quantize(Call& call, const Tensor& x, const Tensor& row_indices, For
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(quantops, library) {
-  define(library, {"quantize_groups",
-                   {c10::str("Tensor x, ", FormatArguments::kSchema),
-                    c10::str(FormatArguments::kKeywords, ", Tensor? row_counts=None")},
-                   {"q", "scale"},
-                   boxed(quantize_groups)});
+  define(library,
+         {"quantize_groups",
+          {c10::str("Tensor x, ", FormatArguments::kSchema),
+           c10::str(FormatArguments::kKeywords, ", Tensor? row_counts=None, Tensor? importance=None")},
+          {"q", "scale"},
+          boxed(quantize_groups)});
   define(library,
          {"gather_quantize",
           {c10::str("Tensor x, Tensor row_indices, ", FormatArguments::kSchema), FormatArguments::kKeywords},

@@ -118,15 +118,18 @@ class RunQuantizer {
         for (int64_t g = 0; g < groups; g += kLanes) {
           const Words amaxes =
               from_lanes<Words>([&](int lane) { return g + lane < groups ? ranges[g + lane].above : 0; });
-          search_scales<Format>(values + g * size, at_most<int64_t>(groups - g, kLanes), size, amaxes, global,
-                                options.search, stored + g);
+          const float* weights = importance_of(row, first + g);
+          const auto search = weights == nullptr ? search_scales<Format, false> : search_scales<Format, true>;
+          search(values + g * size, weights, at_most<int64_t>(groups - g, kLanes), size, amaxes, global,
+                 options.search, stored + g);
         }
         for (int64_t g = 0; g < groups; ++g)
           scales.set(g, Candidates<typename Format::Rule>::scale(stored[g], global));
       }
     } else if constexpr (Format::kId == Int4Format::kId) {
       for (int64_t g = 0; options.search != Search::kNone && g < groups; ++g) {
-        const Scale scale = search_int4_scale(values + g * size, size, ranges[g], options.dtype);
+        const Scale scale = search_int4_scale(values + g * size, importance_of(row, first + g), size,
+                                              ranges[g], options.dtype);
         scales.set(g, scale);
         stored[g] = scale.stored;
       }
@@ -153,6 +156,11 @@ class RunQuantizer {
                     from_lanes<Floats>([&](int lane) { return scales.apply(g, values[i + lane]); }));
       }
     }
+  }
+
+  const float* importance_of(int64_t row, int64_t group) const {
+    if (!sink_.importance.is_present()) return nullptr;
+    return reinterpret_cast<const float*>(sink_.importance.rows.at(row)) + group * group_size_;
   }
 
   void skip(Run run) const {

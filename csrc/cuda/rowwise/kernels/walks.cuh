@@ -5,13 +5,15 @@
 #include "cuda/primitives/sums.cuh"
 #include "cuda/rowwise/plan/grids.h"
 #include "cuda/rowwise/stages/sinks/quantize.cuh"
+#include "cuda/rowwise/stages/sinks/weights.cuh"
 #include "quantops/int4_search.h"
 
 namespace quantops::cuda {
 
-// `walk(body)` calls body(chunk, place) on a lane's chunks of the group. The whole warp calls this.
-template <class T, class Walk>
-__device__ __forceinline__ Scale search_int4_scale(Walk walk, int lanes, Range range) {
+// `walk(body)` calls body(chunk, place) on a lane's chunks of the group, and `weights_at(place)` gives their
+// weights. The whole warp calls this.
+template <class T, class Walk, class WeightsAt>
+__device__ __forceinline__ Scale search_int4_scale(Walk walk, WeightsAt weights_at, int lanes, Range range) {
   static_assert(Int4Search::kSums == kWarpSize);
   constexpr int kCount = Int4Search::kCandidates;
   const float unit = Int4Search::unit(range, T::kId);
@@ -20,12 +22,13 @@ __device__ __forceinline__ Scale search_int4_scale(Walk walk, int lanes, Range r
       [&](int j) { candidates[j] = Int4Candidate::of(Int4Search::scale(j, range, T::kId).value * unit); });
 
   float errors[kCount] = {};
-  walk([&](const Chunk<T, kSearchRun>& chunk, auto) {
+  walk([&](const Chunk<T, kSearchRun>& chunk, Place<false> place) {
+    const Floats<kSearchRun> weights = weights_at(place);
     Floats<kSearchRun> values = chunk.widen();
     for (float& value : values.at) value *= unit;
     unrolled<kCount>([&](int j) {
       float run = 0;
-      for (const float value : values.at) run = candidates[j].add_error(run, value);
+      for (int i = 0; i < kSearchRun; ++i) run = candidates[j].add_error(run, values.at[i], weights.at[i]);
       errors[j] += run;
     });
   });
@@ -76,8 +79,20 @@ __global__ void __launch_bounds__(WalkGrid::kThreads)
   PackedRange<T, false> packed = {};
   walk([&](const Chunk<T, N>& chunk, Place<false>) { packed.add(chunk); });
   const Range range = merge_lanes<false>(packed.total(), lanes);
-  const Scale scale = sink.choice.options.search == Search::kNone ? sink.scale_of(range)
-                                                                  : search_int4_scale<T>(walk, lanes, range);
+  Scale scale;
+  if (sink.choice.options.search == Search::kNone) {
+    scale = sink.scale_of(range);
+  } else if (grid.importance.data == nullptr) {
+    const auto ones = [&](Place<false> place) { return EqualWeights().of_group<N>(place, lanes); };
+    scale = search_int4_scale<T>(walk, ones, lanes, range);
+  } else {
+    const GivenWeights given(grid.importance);
+    uint32_t rank = 0;
+    for_each_place([&](Place<false> place) { rank = max(rank, given.largest_rank(given.load<N>(place))); });
+    const Importance importance = given.over_lanes(rank, lanes);
+    const auto weights = [&](Place<false> place) { return given.relative(given.load<N>(place), importance); };
+    scale = search_int4_scale<T>(walk, weights, lanes, range);
+  }
   sink.write_scale(row, group, scale);
   walk([&](const Chunk<T, N>& chunk, Place<false> place) { sink.write_codes(chunk, place, scale, range); });
 }

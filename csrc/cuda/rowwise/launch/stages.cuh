@@ -92,7 +92,9 @@ auto sink_of(const Job& job) {
   else if constexpr (kKind == kDefaultGroups)
     return DefaultGroups<Selected<AllFormats, K.format().id>, Rows>(job);
   else if constexpr (kKind == kSearchedGroups)
-    return SearchedGroups<Selected<AllFormats, K.format().id>, Rows>(job);
+    return SearchedGroups<Selected<AllFormats, K.format().id>, Rows, EqualWeights>(job);
+  else if constexpr (kKind == kWeightedGroups)
+    return SearchedGroups<Selected<AllFormats, K.format().id>, Rows, GivenWeights>(job);
   else if constexpr (kKind == kDefaultSegments)
     return DefaultGroups<Selected<AllFormats, K.format().id>, Rows, 0>(job);
   else if constexpr (kKind == kSmallGroups || kKind == kSegments)

@@ -179,12 +179,14 @@ class Catalog {
     const Set<SinkId> searched = each(kSearchedGroups, kFp4),
                       groups = each(kDefaultGroups, kFused) + searched;
     add({kChunks}, kDense, kHalves, {kLoad}, groups, kRotated);
-    add({kChunks}, kDense, kBF16, {kGather, kActivate, kGated}, groups, kRotated);
+    add({kChunks}, kDense, kBF16, {kGated}, groups, kRotated);
     add({kSpreadRows}, kStrided, kBF16, kAnyNorms, groups, kRotated);
     add({kFullRows}, kDense, kHalves, {kLoad}, each(kSegments, kFusedAnySize), kRotated);
     add({kChunks}, kDense, kF32, {kLoad}, searched, kRotated);
     add({kChunks}, kDense, kFloats, {kLoad}, {kStore}, kRotated);
     add({kChunks}, kAnyRows, kFloats, {kLoad}, searched + Set<SinkId>{kStore}, kRotated);
+    add({kChunks}, kDense, kHalves, {kLoad}, each(kWeightedGroups, kFp4));
+    add({kChunks}, kAnyRows, kFloats, {kLoad}, each(kWeightedGroups, kFp4));
   }
 
   // Kernels that take any address, or read their producer's options at run time.

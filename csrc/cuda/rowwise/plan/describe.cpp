@@ -32,9 +32,9 @@ constexpr const char* kShapes[] = {"chunks",
                                    "thin columns",
                                    "transpose"};
 constexpr const char* kAddressings[] = {"dense", "strided", "unaligned", "any"};
-constexpr const char* kSinks[] = {"store",        "default groups",    "searched groups",
-                                  "small groups", "segments",          "default segments",
-                                  "static",       "static per column", "ranges"};
+constexpr const char* kSinks[] = {
+    "store",    "default groups",   "searched groups", "weighted groups",   "small groups",
+    "segments", "default segments", "static",          "static per column", "ranges"};
 
 std::string name_of(const Kernel& kernel, ProducerId producer) {
   std::string name = kernel.traits().name;

@@ -104,6 +104,7 @@ struct WalkGrid {
   int64_t cols, size, groups, per_row;
   Divider64 by_per_row;
   int lanes_log2;
+  SideRows importance;  // if the search is weighted
 };
 
 // Ranges in scratch, as [band][slab][entry], where an entry covers `by_entry_cols` columns.

@@ -75,6 +75,7 @@ enum class SinkKind : uint8_t {
   kStore,
   kDefaultGroups,    // the format's default group size and options, known when compiling
   kSearchedGroups,   // the same size, under a rule that tries several scales
+  kWeightedGroups,   // the same, with a weight for each value's error
   kSmallGroups,      // groups of any size whose threads fit a warp
   kSegments,         // the shape finds the range
   kDefaultSegments,  // the same under the format's default options
@@ -189,7 +190,8 @@ struct Kernel {
     return sink.kind == SinkKind::kSegments || sink.kind == SinkKind::kDefaultSegments;
   }
   constexpr bool knows_group_size() const {
-    return sink.kind == SinkKind::kDefaultGroups || sink.kind == SinkKind::kSearchedGroups;
+    return sink.kind == SinkKind::kDefaultGroups || sink.kind == SinkKind::kSearchedGroups ||
+           sink.kind == SinkKind::kWeightedGroups;
   }
 
   constexpr bool has_groups() const {

@@ -71,7 +71,9 @@ bool route_int4(Planner& planner, const sinks::Quantize& sink) {
 bool route(Planner& planner, const sinks::Quantize& sink) {
   if (sink.format == Format::kInt4) return route_int4(planner, sink);
   if (sink.options.search != Search::kNone) {
-    const SinkId id = {SinkKind::kSearchedGroups, sink.format};
+    const SinkKind kind =
+        sink.importance.is_present() ? SinkKind::kWeightedGroups : SinkKind::kSearchedGroups;
+    const SinkId id = {kind, sink.format};
     return planner.traits().has_row_statistics
                ? plan_rows(planner, id, planner.job.cols, sink.tiling.tile_cols)
                : plan_chunks(planner, id, sink.tiling.tile_cols);

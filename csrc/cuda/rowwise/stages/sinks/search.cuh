@@ -3,19 +3,24 @@
 
 #include "cuda/primitives/sums.cuh"
 #include "cuda/rowwise/stages/sinks/quantize.cuh"
+#include "cuda/rowwise/stages/sinks/weights.cuh"
 #include "quantops/scale_search.h"
 
 namespace quantops::cuda {
 
-template <class Format, class Rows>
+template <class Format, class Rows, class Weights>
 struct SearchedGroups : DefaultGroups<Format, Rows> {
-  using SearchedGroups::Quantize::Quantize;
+  Weights importance;
+
+  explicit SearchedGroups(const Job& job)
+      : DefaultGroups<Format, Rows>(job), importance(std::get<sinks::Quantize>(job.sink)) {}
 
   template <class T, int N>
   __device__ __forceinline__ void consume(const Chunk<T, N>& chunk, auto place, Group group,
                                           float global_scale) const {
     using Choices = Candidates<typename Format::Rule>;
     constexpr int kLanes = Format::kGroupSize / N;
+    const Floats<N> weights = importance.template of_group<N>(place, kLanes);
     const Range range = merge_lanes<false>(range_of<false>(chunk), kLanes);
     const uint32_t first = first_candidate(range, global_scale);
     const float unit = Choices::unit(first, global_scale);
@@ -26,7 +31,7 @@ struct SearchedGroups : DefaultGroups<Format, Rows> {
       const auto candidate = Candidate::of<Divisor>(Choices::in_units(stored, first));
       float runs[N / kSearchRun] = {};
       for (int i = 0; i < N; ++i)
-        runs[i / kSearchRun] = candidate.add_error(runs[i / kSearchRun], magnitudes.at[i]);
+        runs[i / kSearchRun] = candidate.add_error(runs[i / kSearchRun], magnitudes.at[i], weights.at[i]);
       return sum_lanes(sum_in_order<N / kSearchRun>(runs), kLanes);
     };
     const Search search = this->choice.options.search;

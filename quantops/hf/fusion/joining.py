@@ -1,0 +1,85 @@
+"""Laying the weights of several linear layers end to end, so that one GEMM reads them all.
+
+Each layer keeps its own parameters, as views of the joined memory. So a write to one is seen, and one that
+has been replaced is no longer adjacent to the others.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from quantops.nn import Linear
+from quantops.nn.stored import StoredParameter
+
+# The parameters that have something for each output.
+BY_ROW: dict[type, tuple[str, ...]] = {
+    torch.nn.Linear: ("weight", "bias"),
+    Linear: ("q", "scale", "zero_point", "bias"),
+}
+
+
+def adjacent(parts: Sequence[Any]) -> Tensor | None:
+    """A view of all their rows in turn, if that is how they lie in one storage. It has no gradient."""
+    first = parts[0]
+    if first is None or not first.dim():
+        return None
+    strides, dtype, size = first.stride(), first.dtype, first.itemsize
+    offset, rows = first.storage_offset(), 0
+    storage = first.data_ptr() - offset * size
+    for part in parts:
+        if part is None or part.storage_offset() != offset or part.data_ptr() != storage + offset * size:
+            return None
+        if part.dtype != dtype or part.stride() != strides or not part.is_contiguous():
+            return None
+        offset, rows = offset + part.numel(), rows + part.shape[0]
+    return first.as_strided((rows, *first.shape[1:]), strides) if storage else None  # type: ignore[no-any-return]
+
+
+def have_one_format(layers: Sequence[Any]) -> bool:
+    first = layers[0]
+    kind = type(first)
+    for layer in layers:
+        if type(layer) is not kind or kind not in BY_ROW or layer.in_features != first.in_features:
+            return False
+        if kind is Linear and not (
+            layer.format == first.format
+            and layer.group_size == first.group_size
+            and layer.tile_rows == first.tile_rows
+            and layer.out_features % layer.tile_rows == 0
+            and layer.activations == first.activations
+        ):
+            return False
+    return True
+
+
+def _can_be_joined(parts: Sequence[Any]) -> bool:
+    if not all(
+        type(part) in (Parameter, StoredParameter) and part.dim() and not part.is_meta for part in parts
+    ):
+        return False
+    kinds = {(part.dtype, part.device, part.shape[1:]) for part in parts}
+    return len(kinds) == 1 and len({*map(id, parts)}) == len(parts)
+
+
+def _has_scales_by_row(layer: Any) -> bool:
+    return type(layer) is not Linear or layer.scale.shape[:-1] == (layer.out_features // layer.tile_rows,)
+
+
+def join(layers: Sequence[Module]) -> None:
+    """Moves their parameters, which stay the same objects. It does nothing unless all of them can move."""
+    if len(layers) < 2 or not have_one_format(layers) or not all(map(_has_scales_by_row, layers)):
+        return
+    columns: list[Any] = [
+        [layer._parameters.get(name) for layer in layers] for name in BY_ROW[type(layers[0])]
+    ]
+    columns = [parts for parts in columns if any(part is not None for part in parts)]
+    if not all(map(_can_be_joined, columns)):
+        return
+    for parts in columns:
+        with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
+            if adjacent(parts) is None:
+                for part, rows in zip(parts, torch.cat(parts).split([*map(len, parts)]), strict=True):
+                    part.data = rows
