@@ -67,7 +67,7 @@ def forward_pass(model: Any, sequences: int, tokens: int) -> Call:
         token_ids(model, sequences, tokens),
         importlib.import_module("transformers").AttentionInterface,
     )
-    # Under capture transformers would build a causal mask, but it builds none for a name that it does not know.
+    # Under capture transformers would build a causal mask, but not for a name that it does not know.
     interface.register(_UNMASKED, interface()["sdpa"])
 
     def call() -> Any:

@@ -20,8 +20,8 @@ void quantize_groups(Call& call, const Tensor& x, FormatArguments format, Keywor
                      Keyword<const Tensor*> importance) {
   check_floats(call, "x", x, 1);
   check_row_counts(call, row_counts.value, x);
-  if (importance.value != nullptr) check_importance(call, *importance.value, x, format);
   const GroupSink sink(call, x, format);
+  if (importance.value != nullptr) check_importance(call, *importance.value, x, format);
   if (!call.start()) return;
   Job job = load_of(call, x);
   job.mask = as_row_mask(call, row_counts.value, x);
