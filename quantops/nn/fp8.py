@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantops._quantized import Quantized
+from quantops._tracing import constant, is_exporting
+from quantops.ops.linear import is_dtensor
 
 TILE = 128
 # torch's product needs both sides of a weight to be multiples of this.
@@ -41,9 +43,10 @@ def _products_of(device: torch.device) -> tuple[bool, bool]:
     return capability >= (8, 9), capability[0] == 9 and version >= _CUBLAS_WITH_TILES
 
 
-@torch.compiler.assume_constant_result
+@constant
 def _has_product(device: torch.device, is_in_tiles: bool) -> bool:
-    return _products_of(device)[is_in_tiles]
+    by_row, in_tiles = _products_of(device)
+    return in_tiles if is_in_tiles else by_row
 
 
 def has_product(layer: Any, dtype: torch.dtype) -> bool:
@@ -53,7 +56,8 @@ def has_product(layer: Any, dtype: torch.dtype) -> bool:
     return (
         layer.activations is not None
         and dtype in (torch.bfloat16, torch.float16)
-        and type(q).__name__ != "DTensor"
+        and not is_dtensor(q)
+        and not (is_in_tiles and is_exporting())
         and layer.in_features % multiple == layer.out_features % multiple == 0
         and _has_product(q.device, is_in_tiles)
     )
@@ -115,7 +119,8 @@ def scaled_mm(x: Quantized, q: Tensor, scale: Tensor, bias: Tensor | None, tile_
         by_column = scale.reshape(1, -1).expand(1, len(q)).contiguous()
         output = torch._scaled_mm(codes, q.T, scales.contiguous(), by_column, bias, None, x.dtype, True)
     else:
-        output = _product_of_tiles(codes, scales, q, scale, x.dtype)
+        product = _traced_product_of_tiles if torch.compiler.is_compiling() else _product_of_tiles
+        output = product(codes, scales, q, scale, x.dtype)
         output = output if bias is None else output + bias
     return output.view(*x.q.shape[:-1], len(q))
 
@@ -131,3 +136,14 @@ def _product_of_tiles(codes: Tensor, scales: Tensor, q: Tensor, scale: Tensor, d
     groups, tiles = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
     by_group = scales.T.contiguous().T
     return F.scaled_mm(codes, q.T, by_group, groups, scale.contiguous().T, tiles, output_dtype=dtype)[:rows]
+
+
+# Dynamo cannot trace `F.scaled_mm`. An exported program could not call this, so it stays weight-only.
+_traced_product_of_tiles = torch.library.custom_op(
+    "quantops_nn::product_of_tiles", _product_of_tiles, mutates_args=()
+)
+
+
+@_traced_product_of_tiles.register_fake
+def _(codes: Tensor, scales: Tensor, q: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return codes.new_empty(codes.shape[0], q.shape[0], dtype=dtype)

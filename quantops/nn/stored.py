@@ -1,12 +1,15 @@
 """The parameters in which a layer keeps its codes and scales."""
 
-from typing import Any, ClassVar
+import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
 STORED = ("q", "scale", "global_scale", "zero_point")
+# Views of stored bytes that a layer's callers keep. All are dropped when any such bytes are made or moved.
+VIEWS: weakref.WeakKeyDictionary[torch.nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
 class StoredParameter(torch.nn.Parameter):
@@ -16,11 +19,8 @@ class StoredParameter(torch.nn.Parameter):
     transformers' weight conversions do not see them.
     """
 
-    # How often any of them was made or given other memory. Joined projections look again when it changes.
-    placements: ClassVar[int] = 0
-
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> Self:
-        StoredParameter.placements += 1
+        VIEWS.clear()
         return Tensor._make_subclass(cls, data.detach(), False)
 
     @property  # type: ignore[override]
@@ -30,11 +30,11 @@ class StoredParameter(torch.nn.Parameter):
 
     @data.setter
     def data(self, tensor: Tensor) -> None:
-        StoredParameter.placements += 1
+        VIEWS.clear()
         Tensor.data.__set__(self, tensor)  # type: ignore[attr-defined]
 
     def set_(self, *args: Any, **options: Any) -> Tensor:
-        StoredParameter.placements += 1
+        VIEWS.clear()
         return super().set_(*args, **options)  # type: ignore[no-any-return]
 
     def is_floating_point(self) -> bool:

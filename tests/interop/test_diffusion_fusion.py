@@ -105,6 +105,14 @@ def test_a_hook_on_any_module_takes_effect(name):
                 assert relative_error(run(model), run(plain)) < ROUNDING, path
 
 
+@torch.inference_mode()
+def test_tables_that_are_changed_in_place_take_effect():
+    models = pair("flux")
+    for model in models:
+        model.pos_embed.register_forward_hook(lambda _, args, tables: (tables[0].mul_(2), tables[1]))
+    assert relative_error(*map(run, models)) < ROUNDING
+
+
 @torch.no_grad()
 def test_adapters_processors_and_caches_still_work():
     from diffusers.hooks import FirstBlockCacheConfig

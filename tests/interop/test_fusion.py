@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from torch._dynamo.testing import AotEagerAndRecordGraphs
 
 import quantops
 from tests.support.asserts import relative_error
@@ -304,12 +305,15 @@ def test_it_compiles_and_exports(device, family, format):
     torch.compiler.reset()
     plain, model = pair(family, device, format)
     options = {"input_ids": tokens(device), "use_cache": False}
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    graphs = AotEagerAndRecordGraphs()
+    compiled = torch.compile(model, fullgraph=True, backend=graphs)
     assert relative_error(compiled(**options).logits, logits(plain)) < ROUNDING
+    assert ("joined_linear" in graphs.graphs[0].code) == (format is not None)
     with_new_data(plain), with_new_data(model)
     assert relative_error(compiled(**options).logits, logits(plain)) < ROUNDING
     if family == "qwen3":
-        exported = torch.export.export(model, (), options).module()
+        exported = torch.export.export(model, (), options, strict=True).module()
+        assert "joined_linear" not in exported.code
         assert relative_error(exported(**options).logits, logits(plain)) < ROUNDING
 
 

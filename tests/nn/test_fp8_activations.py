@@ -64,12 +64,21 @@ def test_it_stays_weight_only_without_a_product_for_it(device):
 
 @each_scaling
 @torch.no_grad()
-def test_it_compiles_scripts_and_pickles(device, options, tmp_path):
+def test_it_compiles_exports_scripts_and_pickles(device, options, tmp_path):
     layer, x = layer_of(options, device), data.noise((130, 640), torch.bfloat16, device, 2)
     torch.save(layer, tmp_path / "layer.pt")
     assert torch.equal(torch.load(tmp_path / "layer.pt", weights_only=False)(x), layer(x))
     assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
-    assert relative_error(torch.jit.script(layer)(x), layer(x)) < 0.04
+    exported = torch.export.export(layer, (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}]).module()
+    for program in (exported, torch.jit.script(layer)):
+        assert relative_error(program(x[:100]), layer(x[:100])) < 0.04
+
+
+@torch.no_grad()
+def test_the_product_of_tiles_is_traced(device, fp8_products):
+    layer, x = layer_of({"tile_rows": 128}, device), data.noise((130, 640), torch.bfloat16, device, 2)
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
 
 
 def test_quantize_linears(device):

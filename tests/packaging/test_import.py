@@ -85,7 +85,7 @@ def test_importing_again_works_and_a_second_copy_is_refused(tmp_path):
 def test_the_metadata_admits_exactly_the_bundled_minors():
     # Another build's egg-info in the checkout would come first on sys.path.
     (installed,) = distributions(name="torch-quantops", path=[str(PACKAGE.parent)])
-    (requirement,) = map(Requirement, installed.requires)
+    (requirement,) = (each for each in map(Requirement, installed.requires) if each.marker is None)
     admitted = [f"2.{minor}" for minor in range(100) if f"2.{minor}.1" in requirement.specifier]
     assert (requirement.name, admitted) == ("torch", list(_loader.bindings()))
 

@@ -16,7 +16,7 @@ from typing_extensions import Self
 
 from quantops.hf.fusion import probes
 from quantops.hf.fusion.fused import Fusion, Probe, is_plain, stock_class
-from quantops.hf.fusion.norms import plain_norm
+from quantops.hf.fusion.norms import head_norm_operands
 from quantops.hf.fusion.projections import Input, heads_of, product
 from quantops.hf.fusion.rotary import Rotation, globals_of, is_current, rope, rotation_of
 
@@ -34,16 +34,6 @@ def is_transformers_code(module: Module) -> bool:
 
 def parameter_names(module: Module) -> list[str]:
     return [*inspect.signature(stock_class(module).forward).parameters][1:]
-
-
-def normed_and_rotated(
-    norms: Sequence[Module], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, is_interleaved: bool
-) -> Any:
-    """For heads of `[batch, tokens, heads, width]`. None unless one kernel can stand in for both norms."""
-    first, second = plain_norm(norms[0], q), plain_norm(norms[1], k)
-    if first is None or second is None or first[0] is None or second[0] is None or first[1:] != second[1:]:
-        return None
-    return _QK_NORM_ROPE(q, k, first[0], second[0], first[1], cos, sin, None, is_interleaved, first[2])
 
 
 class _ProbeCache:
@@ -119,7 +109,7 @@ class Attention(Fusion):
         return [(children["q_proj"], children["k_proj"], children["v_proj"])]
 
     def takes(self, options: dict[str, Any]) -> bool:
-        other_name = CACHE_NAMES[self.cache_name == CACHE_NAMES[0]]
+        other_name = CACHE_NAMES[1] if self.cache_name == CACHE_NAMES[0] else CACHE_NAMES[0]
         is_known = (
             "attention_mask" in options and "position_embeddings" in options and other_name not in options
         )
@@ -157,11 +147,13 @@ class Attention(Fusion):
 
     def _rotated(self, norms: list[Module], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
         """As `[batch, heads, tokens, width]`."""
-        rotated = None
-        if operands := self.rotation.operands(q, k, cos, sin):
-            rotated = normed_and_rotated(norms, q, k, *operands) if norms else rope(q, k, *operands)
-        if rotated:
-            return rotated[0].transpose(1, 2), rotated[1].transpose(1, 2)
+        tables = self.rotation.operands(q, k, cos, sin)
+        if tables and not norms:
+            q, k = rope(q, k, *tables)
+            return q.transpose(1, 2), k.transpose(1, 2)
+        if tables and (of_norms := head_norm_operands(norms, q, k)):
+            q, k = _QK_NORM_ROPE(q, k, *of_norms[:3], tables[0], tables[1], None, tables[2], of_norms[3])
+            return q.transpose(1, 2), k.transpose(1, 2)
         if norms and not self.norms_by_head:
             q, k = norms[0](q), norms[1](k)
         q, k = q.transpose(1, 2), k.transpose(1, 2)

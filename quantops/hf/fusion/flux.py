@@ -12,7 +12,6 @@ from typing_extensions import Self
 
 from quantops._quantized import Quantized
 from quantops.hf.fusion import probes
-from quantops.hf.fusion.attention import normed_and_rotated
 from quantops.hf.fusion.diffusion import (
     PROBE_HEADS,
     PROBE_WIDTH,
@@ -24,9 +23,11 @@ from quantops.hf.fusion.diffusion import (
 )
 from quantops.hf.fusion.fused import Fusion, Probe, stock_class
 from quantops.hf.fusion.joining import adjacent
+from quantops.hf.fusion.norms import head_norm_operands
 from quantops.hf.fusion.projections import fp8_group_size, heads_of, quantized_for
-from quantops.hf.fusion.rotary import mark_of, marked, probed_repetition, rope
+from quantops.hf.fusion.rotary import mark_of, marked, probed_repetition
 from quantops.nn import fp8
+from quantops.ops.linear import is_dtensor
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 
@@ -43,15 +44,28 @@ class FluxTables(Fusion):
     def __call__(self, module: Any, /, *args: Any, **options: Any) -> Any:
         if torch.compiler.is_compiling():
             return None
-        return tuple(marked(table, "pairs") for table in module.stock.forward(module, *args, **options))
+        # Every block would copy angles that are not adjacent. Outside inference mode, writes are counted.
+        with torch.inference_mode(False):
+            tables = module.stock.forward(module, *args, **options)
+            return tuple(marked(table, "pairs", is_copied=True) for table in tables)
 
 
 def _modulation(norm: Any, condition: Tensor, count: int) -> Sequence[Tensor]:
     return norm.linear(norm.silu(condition))[:, None].chunk(count, -1)  # type: ignore[no-any-return]
 
 
-def _rotated(norms: Sequence[Module], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Any:
-    return normed_and_rotated(norms, q, k, cos, sin, True) or rope(norms[0](q), norms[1](k), cos, sin, True)
+def _rotate_into(
+    outputs: Sequence[Tensor], norms: Sequence[Module], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+) -> None:
+    buffers = {"q_out": outputs[0], "k_out": outputs[1]}
+    if operands := head_norm_operands(norms, q, k):
+        torch.ops.quantops.qk_norm_rope.out(q, k, *operands[:3], cos, sin, None, True, operands[3], **buffers)
+    else:
+        torch.ops.quantops.rope.out(norms[0](q), norms[1](k), cos, sin, None, True, **buffers)
+
+
+def _new_heads(attention: Any, x: Tensor, count: int, tokens: int) -> Sequence[Tensor]:
+    return x.new_empty(count, len(x), tokens, attention.heads, attention.head_dim).unbind()
 
 
 def _clipped(x: Tensor) -> Tensor:
@@ -92,7 +106,12 @@ class _Block(DiffusionBlock):
             return None
         if not (len(marks) == 2 and marks[0] and marks[1] and image.dtype == text.dtype == temb.dtype):
             return None
+        if any(table._version for table in image_rotary_emb):
+            return None
         cos, sin = marks[0].angles, marks[1].angles
+        # Tensor parallelism leaves each rank fewer heads than the attention says that it has.
+        if any(map(is_dtensor, module.attn.to_q.parameters())):
+            return None
         fits = cos.device == image.device and cos.shape == (
             text.shape[1] + image.shape[1],
             module.attn.head_dim // 2,
@@ -124,22 +143,25 @@ class FluxBlock(_Block):
     ) -> Any:
         attention, (text_layers, image_layers) = module.attn, self.projections(module)
 
+        first, rest = slice(text.shape[1]), slice(text.shape[1], None)
+        heads = _new_heads(attention, image, 3, len(cos))
+
         def stream(
             x: Tensor, norm: Any, layers: Sequence[Module], head_norms: Sequence[Module], tokens: slice
         ) -> Any:
             shift, scale, gate, *of_mlp = _modulation(norm, condition, 6)
             q, k, v = heads_of(layers, modulated(norm.norm, x, scale, shift, layers), attention.head_dim)
-            return (*_rotated(head_norms, q, k, cos[tokens], sin[tokens]), v), gate, of_mlp
+            _rotate_into([each[:, tokens] for each in heads[:2]], head_norms, q, k, cos[tokens], sin[tokens])
+            heads[2][:, tokens] = v
+            return gate, of_mlp
 
-        first, rest = slice(text.shape[1]), slice(text.shape[1], None)
-        text_norms = attention.norm_added_q, attention.norm_added_k
-        image_heads, image_gate, image_mlp = stream(
-            image, module.norm1, image_layers, (attention.norm_q, attention.norm_k), rest
+        image_norms, text_norms = (
+            (attention.norm_q, attention.norm_k),
+            (attention.norm_added_q, attention.norm_added_k),
         )
-        text_heads, text_gate, text_mlp = stream(text, module.norm1_context, text_layers, text_norms, first)
-        output = self.attend(
-            attention, *(torch.cat(pair, 1) for pair in zip(text_heads, image_heads, strict=True))
-        )
+        image_gate, image_mlp = stream(image, module.norm1, image_layers, image_norms, rest)
+        text_gate, text_mlp = stream(text, module.norm1_context, text_layers, text_norms, first)
+        output = self.attend(attention, *heads)
 
         update = attention.to_out[1](attention.to_out[0](output[:, rest].contiguous()))
         image = with_feed_forward(image, update, image_gate, module.norm2, module.ff, image_mlp)
@@ -166,7 +188,9 @@ class FluxSingleBlock(_Block):
         hidden = modulated(module.norm.norm, x, scale, shift, (*layers, module.proj_mlp))
         inner = module.proj_mlp(hidden)
         q, k, v = heads_of(layers, hidden, attention.head_dim)
-        output = self.attend(attention, *_rotated((attention.norm_q, attention.norm_k), q, k, cos, sin), v)
+        rotated = _new_heads(attention, x, 2, x.shape[1])
+        _rotate_into(rotated, (attention.norm_q, attention.norm_k), q, k, cos, sin)
+        output = self.attend(attention, rotated[0], rotated[1], v)
         for update in self._updates(module.proj_out, output, inner):
             x = torch.ops.quantops.residual_gate_add(x, update, gate)
         x = _clipped(x)

@@ -1,6 +1,5 @@
 """One GEMM for linear layers whose weights lie end to end. Both forms give None if they do not."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +8,10 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from quantops._quantized import Quantized
+from quantops._tracing import is_exporting
 from quantops.hf.fusion.joining import BY_ROW, adjacent, have_one_format
 from quantops.nn import Linear, fp8
-from quantops.nn.stored import StoredParameter
+from quantops.nn.stored import VIEWS, StoredParameter
 
 LINEAR = torch.ops.quantops.linear.default
 _PLAIN = (StoredParameter, Parameter, Tensor)
@@ -49,37 +49,35 @@ def _global_scales_by_row(layers: Sequence[Any]) -> Tensor | None:
     return torch.cat([each.global_scale.reshape(-1, 1).expand(each.out_features, 1) for each in layers])
 
 
+def _joined_parameters(layers: Sequence[Any]) -> list[Any] | None:
+    if not _are_alike(layers):
+        return None
+    return _joined([[layer._parameters[name] for layer in layers] for name in BY_ROW[type(layers[0])]])
+
+
 def _placement_of(tensor: Any) -> Any:
-    if type(tensor) not in _PLAIN:
-        return type(tensor)
-    return tensor.data_ptr(), tensor.storage_offset(), tensor.shape, tensor.is_contiguous()
+    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if type(tensor) in _PLAIN else type(tensor)
 
 
 def _placement(layers: Sequence[Module]) -> list[Any]:
-    """All that a `_Layout` depends on, apart from the values of the global scales. Every call reads it."""
+    """A `StoredParameter` reports its own moves, which spares every call some tens of microseconds."""
     parameters = [
         id(each) if each is None or type(each) is StoredParameter else _placement_of(each)
         for layer in layers
         for each in layer._parameters.values()
     ]
-    return [StoredParameter.placements, *map(type, layers), *parameters]
+    return [*map(type, layers), *parameters]
 
 
-class _Layout:
-    """How to view the first layer's parameters as those of all. It keeps no weight alive."""
+class _JoinedWeights:
+    """Those of quantized layers, for as long as these have this `placement`."""
 
     def __init__(self, layers: Sequence[Any], placement: list[Any]) -> None:
-        self.placement = placement
-        names = BY_ROW[type(layers[0])] if _are_alike(layers) else ()
-        tensors = _joined([[layer._parameters[name] for layer in layers] for name in names]) or ()
-        self.views = [
-            (name, None if each is None else (each.shape, each.stride()))
-            for name, each in zip(names, tensors, strict=False)
-        ]
+        self.placement, self.tensors = placement, _joined_parameters(layers)
         scales = [layer._parameters.get("global_scale") for layer in layers]
-        # These aliases share the count of writes, and keep other tensors from taking the addresses.
-        is_watched = self.views and all(each is not None and not each.is_inference() for each in scales)
-        self._scales = [each.detach() for each in scales] if is_watched else []
+        # Inference tensors count no writes.
+        is_watched = self.tensors and all(each is not None and not each.is_inference() for each in scales)
+        self._scales = scales if is_watched else []
         self._versions: list[int] = []
         self._are_equal = False
 
@@ -94,24 +92,20 @@ class _Layout:
         return scales[0] if self._are_equal else _global_scales_by_row(layers)  # type: ignore[no-any-return]
 
 
-_LAYOUTS: weakref.WeakKeyDictionary[Module, _Layout] = weakref.WeakKeyDictionary()
-
-
 def eager(layers: Sequence[Any], x: Any) -> Any:
-    first, placement = layers[0], _placement(layers)
-    layout = _LAYOUTS.get(first)
-    if layout is None or layout.placement != placement:
-        layout = _LAYOUTS[first] = _Layout(layers, placement)
-    if not layout.views:
-        return None
-    held = first._parameters
-    tensors = [view and held[name].as_strided(*view) for name, view in layout.views]
+    first = layers[0]
     if type(first) is not Linear:
-        return torch.nn.functional.linear(x, *tensors)
-    q, scale, zero_point, bias = tensors
+        tensors = _joined_parameters(layers)
+        return torch.nn.functional.linear(x, *tensors) if tensors else None
+    placement, weights = _placement(layers), VIEWS.get(first)
+    if weights is None or weights.placement != placement:
+        weights = VIEWS[first] = _JoinedWeights(layers, placement)
+    if not weights.tensors:
+        return None
+    q, scale, zero_point, bias = weights.tensors
     if type(x) is Quantized:
         return fp8.scaled_mm(x, q, scale, bias, first.tile_rows)
-    global_scale = None if held["global_scale"] is None else layout.global_scale(layers)
+    global_scale = None if first._parameters["global_scale"] is None else weights.global_scale(layers)
     arguments = x, q, scale, first.format, first.group_size, global_scale, bias, first.tile_rows
     return LINEAR(*arguments) if zero_point is None else LINEAR(*arguments, zero_point=zero_point)
 
@@ -147,12 +141,7 @@ def _(x: Tensor, q: Sequence[Tensor], *unused: Any) -> Tensor:
 def traced(layers: Sequence[Any], x: Any) -> Any:
     """An exported program has to run without this module, so it gets a GEMM for each layer."""
     first = layers[0]
-    if (
-        type(first) is not Linear
-        or first.activations
-        or torch.compiler.is_exporting()
-        or not _are_alike(layers)
-    ):
+    if type(first) is not Linear or first.activations or is_exporting() or not _are_alike(layers):
         return None
     columns = [[layer._parameters[name] for layer in layers] for name in BY_ROW[Linear]]
     return _joined_linear(

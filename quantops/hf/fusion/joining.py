@@ -35,7 +35,7 @@ def adjacent(parts: Sequence[Any]) -> Tensor | None:
         if part.dtype != dtype or part.stride() != strides or not part.is_contiguous():
             return None
         offset, rows = offset + part.numel(), rows + part.shape[0]
-    return first.as_strided((rows, *first.shape[1:]), strides) if storage else None  # type: ignore[no-any-return]
+    return first.detach().as_strided((rows, *first.shape[1:]), strides) if storage else None  # type: ignore[no-any-return]
 
 
 def have_one_format(layers: Sequence[Any]) -> bool:

@@ -92,6 +92,16 @@ def plain_norm(norm: Any, x: Tensor) -> tuple[Any, float, float] | None:
     return (weight[0], fusion.eps, fusion.weight_offset) if fusion and weight else None
 
 
+def head_norm_operands(
+    norms: Sequence[Module], q: Tensor, k: Tensor
+) -> tuple[Tensor, Tensor, float, float] | None:
+    """Both weights, the epsilon and the weight offset, if `qk_norm_rope` can stand in for the two norms."""
+    first, second = plain_norm(norms[0], q), plain_norm(norms[1], k)
+    if first is None or second is None or first[0] is None or second[0] is None or first[1:] != second[1:]:
+        return None
+    return first[0], second[0], first[1], first[2]
+
+
 def normed(norm: Module, x: Tensor, readers: Sequence[Module]) -> Any:
     """`norm(x)`, quantized if the layers that read it would all do that."""
     if (operands := plain_norm(norm, x)) is None:

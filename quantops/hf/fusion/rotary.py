@@ -52,10 +52,11 @@ def _repetition(tables: Any) -> str | None:
     return next(fitting, None)
 
 
-def marked(table: Tensor, repeats: str) -> Tensor:
+def marked(table: Tensor, repeats: str, is_copied: bool = False) -> Tensor:
     # A view's mark holds other views of the table. The table's own would be a cycle that is never freed.
     view: Any = table.view_as(table)
-    view.mark = Mark(repeats, _once(table, repeats))
+    angles = _once(table, repeats)
+    view.mark = Mark(repeats, angles.contiguous() if is_copied else angles)
     return view  # type: ignore[no-any-return]
 
 
