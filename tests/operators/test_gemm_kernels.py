@@ -13,7 +13,7 @@ from tests.support.plans import kernels_in, launched_as_for, plan_of
 
 # With few multiprocessors, small matrices reach the tiles and the waves that large ones do on a real GPU.
 GPUS = [{"multiprocessors": count, "code_path": path} for path in (90, 80) for count in (1, 5)]
-SHAPES = list(itertools.product((3, 13, 30, 60, 90, 125, 150, 190, 250), (122, 250)))
+SHAPES = list(itertools.product((3, 13, 30, 60, 90, 125, 150, 190, 250), (122, 266)))
 K = 704
 KERNELS = {
     (format, dtype): {
