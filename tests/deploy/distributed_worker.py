@@ -178,9 +178,10 @@ def check_gradients(mesh, sample, dim=0):
     for each in (sharded, call):
         inputs = [tensor.requires_grad_() for tensor in each.float_inputs.values()]
         found.append(torch.autograd.grad(sum((result * result).sum() for result in run(each)), inputs))
-    torch.testing.assert_close(
-        [gradient.full_tensor() for gradient in found[0]], found[1], rtol=1e-4, atol=1e-4
-    )
+    for actual, expected in zip(*found, strict=True):
+        # A small gradient may be the difference of large sums, which shards add in another order.
+        least = max(1e-4, 1e-6 * expected.abs().max().item())
+        torch.testing.assert_close(actual.full_tensor(), expected, rtol=1e-4, atol=least)
 
 
 def check_gradients_of_one_result(mesh, index):
