@@ -5,7 +5,7 @@ Every operator is both `torch.ops.quantops.NAME` and `quantops.NAME`.
 
 from quantops._loader import library_path, load
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 load()
 

@@ -2,7 +2,7 @@
 they are not regenerated to make a test pass.
 
 A release with new operators adds a model, and saves it with the oldest supported torch:
-python -m tests.deploy.saved.model 0_2
+python -m tests.deploy.saved.model 0_3
 """
 
 import sys
@@ -95,7 +95,33 @@ class WholeModelOperators(torch.nn.Module):
         return results
 
 
-MODELS = {"0_1": EveryOperator, "0_2": WholeModelOperators}
+class LowBitModelOperators(torch.nn.Module):
+    def forward(self, x: torch.Tensor, weight: torch.Tensor):
+        results: list[torch.Tensor] = []
+        y = torch.ops.quantops.act_and_mul(x, "sigmoid", up=x, round_activation=True)
+        results += [y, torch.ops.quantops.rms_norm(x, weight, 1e-6, output_gate=y)]
+        q, scale = torch.ops.quantops.per_token_group_quant(x, 64, False, True)
+        results += [q, scale]
+
+        stack = torch.outer(weight[:32], weight).view(4, 8, 128)
+        importance = weight.float().square()
+        q, scale = torch.ops.quantops.quantize_groups(
+            stack, "int4", 32, "row", "search", importance=importance
+        )
+        zero_point = q[:, :, :4].contiguous()
+        results += [
+            q,
+            scale,
+            torch.ops.quantops.dequantize_groups(q, scale, "int4", 32, zero_point=zero_point),
+        ]
+        logits = torch.ops.quantops.linear(x, q[0], scale[0], "int4", 32, zero_point=zero_point[0])
+        weights, indices = torch.ops.quantops.route_topk(logits[:, :4], 2)
+        outputs = torch.ops.quantops.expert_linear(x, indices, q, scale, "int4", 32)
+        results += [logits, weights, indices, outputs, torch.ops.quantops.combine_experts(outputs, weights)]
+        return results
+
+
+MODELS = {"0_1": EveryOperator, "0_2": WholeModelOperators, "0_3": LowBitModelOperators}
 
 
 def script_path(release):
