@@ -170,6 +170,15 @@ def with_written_scale(model):
     getattr(layer, "global_scale", layer.weight).data.mul_(2)
 
 
+def with_activation_function(model):
+    del model.model.layers[0].mlp.act_fn
+    model.model.layers[0].mlp.act_fn = torch.relu
+
+
+def with_written_table(module, args, tables):
+    tables[0][..., 8:] = -3
+
+
 CHANGES = {
     "a state": lambda model: reloaded(model, False),
     "an assigned state": lambda model: reloaded(model, True),
@@ -185,6 +194,8 @@ CHANGES = {
     "an activation": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.ReLU()),
     "a norm": lambda model: setattr(model.model.layers[0], "post_attention_layernorm", torch.nn.Tanh()),
     "a forward": lambda model: setattr(model.model.layers[0].self_attn.q_proj, "forward", torch.sin),
+    "a function": with_activation_function,
+    "a written table": lambda model: model.model.rotary_emb.register_forward_hook(with_written_table),
     "quantizing": lambda model: quantops.nn.quantize_linears(model, "mxfp4"),
 }
 
@@ -223,8 +234,13 @@ def test_changed_arithmetic_is_left_alone():
         def forward(self, x):
             return torch.nn.functional.dropout(super().forward(x), 0.1, self.training)
 
-    plain = tiny_model("llama", num_hidden_layers=2)
+    class SteeredMLP(llama.LlamaMLP):
+        def forward(self, x):
+            return super().forward(x) + (1 if x.shape[1] == 1 else 0)
+
+    plain = tiny_model("llama", num_hidden_layers=3)
     changed = {
+        "2.mlp": SteeredMLP,
         "0.input_layernorm": ClampedNorm,
         "1.input_layernorm": OtherEpsilonNorm,
         "0.mlp": ClampedMLP,
@@ -248,6 +264,64 @@ def test_other_stock_code_is_left_alone(monkeypatch):
     for model in (earlier, later):
         assert_alike(model, plain)
         assert not counted(model)["rope"]
+
+
+@pytest.mark.parametrize(
+    "path", ["", "input_layernorm", "mlp", "mlp.act_fn", "mlp.up_proj", "self_attn.o_proj"]
+)
+@pytest.mark.parametrize("format", [None, "nvfp4"])
+def test_a_class_that_is_patched_later_takes_effect(monkeypatch, path, format):
+    plain, model = pair("llama", format=format)
+    kind = type(plain.model.layers[0].get_submodule(path))
+    stock = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda *args, **options: stock(*args, **options) + 0.1)
+    assert_alike(model, plain)
+
+
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_savers_do_not_take_joined_weights_for_tied_ones(tmp_path, device, format):
+    from accelerate import Accelerator
+    from safetensors.torch import load_file, load_model, save_model
+
+    plain, model = pair("llama", device, format)
+    Accelerator(cpu=True).save_model(model, tmp_path)
+    save_model(model, tmp_path / "other.safetensors")
+    for name in ("model", "other"):
+        torch.testing.assert_close(
+            load_file(tmp_path / f"{name}.safetensors", device), dict(plain.state_dict()), rtol=0, atol=0
+        )
+    expected = logits(model)
+    for tensor in model.state_dict().values():
+        tensor.zero_()
+    assert not first_parameter(model.model.layers[0].self_attn.k_proj).any()
+    load_model(model, tmp_path / "other.safetensors")
+    assert torch.equal(logits(model), expected)
+
+
+def test_autocast_shared_memory_and_scripting():
+    plain, _ = pair("llama", format="fp8")
+    with torch.autocast("cpu", torch.bfloat16):
+        fuse(model := copy.deepcopy(plain))
+    assert_alike(model, plain)
+    x = torch.randn(3, 64)
+    assert torch.equal(torch.jit.script(model.model.norm)(x), plain.model.norm(x))
+    fuse(plain.share_memory())
+    assert all(each.is_shared() for each in plain.parameters())
+
+
+@pytest.mark.parametrize("targets", [["v_proj"], ["up_proj"], ["o_proj", "down_proj"]], ids=str)
+def test_fp8_activations_cut_no_gradient(device, fp8_products, targets):
+    from peft import LoraConfig
+
+    model, ids = (
+        tiny_model("llama", num_hidden_layers=2).to(device, torch.bfloat16),
+        tokens(device).repeat(1, 4),
+    )
+    quantops.nn.quantize_linears(model, "fp8", -1, activations="fp8")
+    fuse(model)
+    model.add_adapter(LoraConfig(target_modules=targets, init_lora_weights=False))
+    model(ids, labels=ids).loss.backward()
+    assert all(each.grad.any() for each in model.parameters() if each.requires_grad)
 
 
 def test_tables_that_do_not_repeat_are_not_halved():
@@ -320,7 +394,9 @@ def test_it_compiles_and_exports(device, family, format):
 def test_nothing_outlives_a_call_or_the_model():
     _, model = pair("llama", format="nvfp4")
     held = [weakref.ref(model.model.layers[0].mlp.up_proj.q)]
-    model.model.rotary_emb.register_forward_hook(lambda _, args, tables: held.append(weakref.ref(tables[0])))
+    model.model.layers[0].register_forward_pre_hook(
+        lambda _, args, options: held.append(weakref.ref(options["position_embeddings"][0])), with_kwargs=True
+    )
     gc.collect()
     gc.disable()
     try:

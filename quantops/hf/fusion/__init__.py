@@ -8,7 +8,7 @@ from quantops.hf.fusion.flux import FluxBlock, FluxSingleBlock, FluxTables
 from quantops.hf.fusion.fused import Fused, Fusion, install, runs_own_code, stock_class
 from quantops.hf.fusion.mlps import GatedMlp
 from quantops.hf.fusion.norms import RmsNorm
-from quantops.hf.fusion.probes import likeness, quietly
+from quantops.hf.fusion.probes import can_be_probed, likeness, quietly
 from quantops.hf.fusion.rotary import RotaryAttention, RotaryTables
 from quantops.hf.fusion.routers import Router
 from quantops.hf.fusion.wan import WanBlock
@@ -21,7 +21,7 @@ _DIFFUSION_KINDS = FluxTables, FluxBlock, FluxSingleBlock, WanBlock
 def fusion_for(module: Module) -> Fusion | None:
     """One that computes what the module's own code does."""
     for kind in (*_KINDS, *_DIFFUSION_KINDS):
-        if kind.names.search(stock_class(module).__name__):
+        if kind.names.search(stock_class(module).__name__) and can_be_probed(module):
             with quietly():
                 if fusion := kind.matching(module):
                     return fusion

@@ -24,14 +24,9 @@ PROBE_WIDTH, PROBE_HEADS = 32, 2
 def _outline(module: Module) -> tuple[Any, ...]:
     """What a fusion assumes of a module that it does not call."""
     is_dropping = isinstance(module, torch.nn.Dropout) and module.training and module.p > 0
-    settings = (vars(module).get(name) for name in ("approximate", "fused_projections"))
-    return (
-        type(module),
-        type(vars(module).get("processor")),
-        *map(bool, settings),
-        vars(module).get("approximate"),
-        is_dropping,
-    )
+    processor = type(vars(module).get("processor"))
+    code = type(module), type(module).forward, processor, vars(processor).get("__call__")
+    return *code, vars(module).get("approximate"), bool(vars(module).get("fused_projections")), is_dropping
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """How a module carries a fusion, and when a call may take it."""
 
 import functools
+import itertools
 import re
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -13,9 +14,10 @@ from torch.nn import Module
 from torch.nn.modules import module as module_code
 from typing_extensions import Self
 
-from quantops.hf.fusion.joining import join
+from quantops.hf.fusion.joining import join, with_own_storage
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_NO_SETTINGS = ("training", "forward", "gradient_checkpointing")
 # A module with small weights in place of its own, and the arguments and keywords of a call to it.
 Probe = tuple[Module, tuple[Any, ...], dict[str, Any]]
 
@@ -49,11 +51,17 @@ class Fusion:
         return []
 
 
+def _stock_state(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in state.items() if name not in ("fusion", "probed")}
+
+
 class Fused(Module):
     """A fused module's class derives from this and from its `stock` class, whose name it keeps."""
 
     stock: ClassVar[type[Module]]
     fusion: Fusion | None = None
+    # The stock `forward` that the probes ran. Some libraries replace that for the whole process.
+    probed: Callable[..., Any] | None = None
 
     def join_projections(self) -> None:
         for layers in self.fusion.projections(self) if self.fusion else ():
@@ -62,8 +70,8 @@ class Fused(Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # The probes ran with the old value of a setting, such as an epsilon.
-        is_setting = name in vars(self) and name not in ("training", "forward") and not name.startswith("_")
-        if is_setting and vars(self)[name] is not value and not isinstance(value, Tensor):
+        is_setting = not name.startswith("_") and name not in _NO_SETTINGS
+        if is_setting and vars(self).get(name, getattr(type(self), name, value)) is not value:
             vars(self)["fusion"] = None
         super().__setattr__(name, value)
 
@@ -74,9 +82,21 @@ class Fused(Module):
             self.join_projections()
         return self
 
+    def state_dict(self, *args: Any, **options: Any) -> Any:
+        state = super().state_dict(*args, **options)
+        prefix = options.get("prefix", "")
+        for key in [*itertools.takewhile(lambda key: key.startswith(prefix), reversed(state))]:
+            state[key] = with_own_storage(state[key])
+        return state
+
+    def __prepare_scriptable__(self) -> Module:
+        """TorchScript gets the stock module, with the same parameters and children."""
+        module = object.__new__(self.stock)
+        vars(module).update(_stock_state(vars(self)))
+        return module
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state: Any = self.__getstate__()
-        return blank, (self.stock,), {name: value for name, value in state.items() if name != "fusion"}
+        return blank, (self.stock,), _stock_state(self.__getstate__())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy is probed afresh, because a pickle may open under another version of the stock code."""
@@ -92,7 +112,8 @@ def fused_class(stock: type[Module]) -> type[Fused]:
 
     @functools.wraps(stock.forward)
     def forward(self: Fused, *args: Any, **options: Any) -> Any:
-        result = None if self.fusion is None else self.fusion(self, *args, **options)
+        fusion = self.fusion if stock.forward is self.probed else None
+        result = None if fusion is None else fusion(self, *args, **options)
         return stock.forward(self, *args, **options) if result is None else result
 
     members = {"stock": stock, "forward": forward, "__module__": stock.__module__, "__doc__": stock.__doc__}
@@ -125,7 +146,7 @@ def install(module: Any, fusion: Fusion | None) -> None:
         module.__class__ = fused_class(type(module))
         if (name := _forward_name(module)) in vars(module):
             vars(module)[name] = types.MethodType(type(module).forward, module)
-    vars(module)["fusion"] = fusion
+    vars(module).update(fusion=fusion, probed=module.stock.forward)
     module.join_projections()
 
 
@@ -163,7 +184,9 @@ def can_bypass(module: Module) -> bool:
 Kind = TypeVar("Kind", bound=Fusion)
 
 
-def fusion_of(module: Module, kind: type[Kind]) -> Kind | None:
+def fusion_of(module: Any, kind: type[Kind]) -> Kind | None:
     """The module's fusion, if it is of this kind and a parent may run it without calling the module."""
-    fusion = module.__dict__.get("fusion")
-    return fusion if type(fusion) is kind and can_bypass(module) else None
+    own = module.__dict__
+    fusion = own.get("fusion")
+    is_current = type(fusion) is kind and own["probed"] is module.stock.forward
+    return fusion if is_current and can_bypass(module) else None

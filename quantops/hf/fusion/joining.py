@@ -57,8 +57,11 @@ def have_one_format(layers: Sequence[Any]) -> bool:
 
 def _can_be_joined(parts: Sequence[Any]) -> bool:
     if not all(
-        type(part) in (Parameter, StoredParameter) and part.dim() and not part.is_meta for part in parts
+        type(part) in (Parameter, StoredParameter) and part.dim() and (part.is_cpu or part.is_cuda)
+        for part in parts
     ):
+        return False
+    if any(part.is_cpu and part.is_shared() for part in parts):  # other processes would not follow
         return False
     kinds = {(part.dtype, part.device, part.shape[1:]) for part in parts}
     return len(kinds) == 1 and len({*map(id, parts)}) == len(parts)
@@ -79,7 +82,21 @@ def join(layers: Sequence[Module]) -> None:
     if not all(map(_can_be_joined, columns)):
         return
     for parts in columns:
-        with torch.inference_mode(parts[0].is_inference()), torch.no_grad():
+        with (
+            torch.inference_mode(parts[0].is_inference()),
+            torch.no_grad(),
+            torch.autocast(parts[0].device.type, enabled=False),
+        ):
             if adjacent(parts) is None:
                 for part, rows in zip(parts, torch.cat(parts).split([*map(len, parts)]), strict=True):
                     part.data = rows
+
+
+def with_own_storage(tensor: Any) -> Any:
+    """The same memory, in a storage of just its size. Savers take tensors of one storage for tied weights."""
+    if type(tensor) is not Tensor or not (tensor.is_cpu or tensor.is_cuda) or tensor.layout != torch.strided:
+        return tensor
+    storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize
+    if not tensor.is_contiguous() or tensor.nbytes in (0, storage.nbytes()):
+        return tensor
+    return tensor.new_empty(0).set_(storage[start : start + tensor.nbytes], 0, tensor.shape)

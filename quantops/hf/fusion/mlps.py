@@ -34,8 +34,8 @@ class GatedMlp(Fusion):
     inputs: tuple[str, ...]
     output: str
     activation: str
-    # The child that computes the activation, if any, and its class.
-    bypassed: tuple[tuple[str, type], ...]
+    # The child that computes the activation, if any, and its `forward`.
+    bypassed: tuple[tuple[str, Any], ...]
 
     @classmethod
     def candidates(cls, module: Any) -> Iterator[Self]:
@@ -43,6 +43,8 @@ class GatedMlp(Fusion):
         linears = [name for name, child in children.items() if _is_linear(child)]
         others = {name: child for name, child in children.items() if name not in linears}
         if len(linears) not in (2, 3) or len(others) > 1 or module._parameters or module._buffers:
+            return
+        if not all(map(probes.can_be_probed, others.values())):
             return
         if any(
             child._modules or child.state_dict() or isinstance(child, torch.nn.Dropout)
@@ -56,7 +58,7 @@ class GatedMlp(Fusion):
                         tuple(inputs),
                         output,
                         activation,
-                        tuple((name, type(each)) for name, each in others.items()),
+                        tuple((name, type(each).forward) for name, each in others.items()),
                     )
 
     def probe(self, module: Any, dtype: torch.dtype) -> Probe:
@@ -69,10 +71,11 @@ class GatedMlp(Fusion):
         return [[module._modules[name] for name in self.inputs]]
 
     def is_intact(self, module: Any) -> bool:
-        children = module._modules
-        return all(
-            type(children[name]) is kind and can_bypass(children[name]) for name, kind in self.bypassed
-        )
+        for name, forward in self.bypassed:
+            child = module._modules.get(name)
+            if child is None or type(child).forward is not forward or not can_bypass(child):
+                return False
+        return True
 
     def __call__(self, module: Any, x: Any = None, /, *others: Any, **options: Any) -> Any:
         return (

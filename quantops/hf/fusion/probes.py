@@ -1,6 +1,9 @@
 """Running a module's own code beside a fusion, on small tensors from tiny to huge."""
 
 import contextlib
+import dis
+import inspect
+import types
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -13,6 +16,8 @@ from quantops.hf.fusion.fused import DTYPES, Fusion, stock_class
 
 # In float32, a tenth of what lies between "gelu" and "gelu_tanh".
 _TOLERANCES = {torch.float32: 2.0**-16, torch.bfloat16: 2.0**-4, torch.float16: 2.0**-6}
+_LIBRARIES = ("transformers.", "diffusers.", "torch.", "builtins")
+_NEVER_CALLED = ("__init__", "extra_repr", "reset_parameters")
 _MODULE_STATE = vars(Module()).keys()
 
 
@@ -69,7 +74,7 @@ def likeness(module: Module) -> Hashable:
     settings = tuple(
         (name, value if isinstance(value, int | float | str) else id(value))
         for name, value in vars(module).items()
-        if name not in _MODULE_STATE and name not in ("layer_idx", "fusion")
+        if name not in _MODULE_STATE and name not in ("layer_idx", "fusion", "probed")
     )
     tensors = module._parameters | module._buffers
     shapes = tuple(
@@ -98,6 +103,21 @@ def is_close(actual: Any, expected: Any, dtype: torch.dtype) -> bool:
     error, size = ((actual.double() - expected.double()).norm(dim=-1), expected.double().norm(dim=-1))
     is_right = error <= _TOLERANCES[dtype] * size + torch.finfo(dtype).tiny
     return bool((is_right | ~size.isfinite()).all() and size.isfinite().any())
+
+
+def _branches(code: types.CodeType) -> bool:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    names = (instruction.opname for instruction in dis.get_instructions(code))
+    return any("_IF_" in name or name == "FOR_ITER" for name in names) or any(map(_branches, inner))
+
+
+def can_be_probed(module: Module) -> bool:
+    """A user's own class must have no branch that probes might miss, nor a tensor that they cannot vary."""
+    own = [each for each in stock_class(module).__mro__ if not each.__module__.startswith(_LIBRARIES)]
+    methods = [method for each in own for name, method in vars(each).items() if name not in _NEVER_CALLED]
+    codes = [inspect.unwrap(each).__code__ for each in methods if inspect.isfunction(each)]
+    has_tensors = any(isinstance(value, Tensor) for value in vars(module).values())
+    return not (own and has_tensors) and not any(map(_branches, codes))
 
 
 def agrees(fusion: Fusion, module: Module) -> bool:

@@ -15,11 +15,19 @@ from quantops.nn.stored import StoredParameter
 
 # What a norm or an activation hands to the layers after it.
 Input = Tensor | Quantized
+_FORWARD, _FLOAT_FORWARD = Linear.forward, torch.nn.Linear.forward
+
+
+def _is_unpatched(layer: Any) -> bool:
+    forward = type(layer).forward
+    return forward is _FORWARD or forward is _FLOAT_FORWARD
 
 
 def fp8_group_size(layers: Sequence[Any], x: Tensor) -> int | None:
     """The size of the groups in which all of these layers would quantize an input with the rows of `x`."""
     if not layers or type(layers[0]) is not Linear or layers[0].activations is None:
+        return None
+    if torch.is_grad_enabled():  # any operand of the operator before them might need a gradient
         return None
     sizes = [
         fp8.group_size(each, x) if type(each) is Linear and can_bypass(each) else None for each in layers
@@ -34,7 +42,12 @@ def quantized_for(layers: Sequence[Any], x: Input) -> Input:
 
 def product(layer: Any, x: Tensor) -> Any:
     """`layer(x)` outside autocast, without the microseconds that calling a module takes."""
-    if type(layer) is not Linear or layer.activations is not None or not can_bypass(layer):
+    if (
+        type(layer) is not Linear
+        or layer.activations is not None
+        or not can_bypass(layer)
+        or not _is_unpatched(layer)
+    ):
         return layer(x)
     q, scale, global_scale, zero_point, bias = layer._tensors()
     if type(q) is not StoredParameter or zero_point is not None:
@@ -47,7 +60,7 @@ def product(layer: Any, x: Tensor) -> Any:
 
 def joined_product(layers: Sequence[Any], x: Input) -> Tensor | None:
     """The layers' outputs side by side, if one GEMM can give them."""
-    if torch.is_grad_enabled() or not all(map(can_bypass, layers)):
+    if torch.is_grad_enabled() or not all(map(can_bypass, layers)) or not _is_unpatched(layers[0]):
         return None
     return (joined_gemm.traced if torch.compiler.is_compiling() else joined_gemm.eager)(layers, x)
 
