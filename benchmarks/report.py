@@ -12,7 +12,7 @@ from benchmarks.suites import SUITES
 from benchmarks.tables import NOT_MEASURED, cell, figure, rows_title, table
 
 PAGES = ("README.md", "docs/performance.md", "benchmarks/TABLES.md")
-CHART = "performance.svg"
+CHART, SPEEDUPS = "performance.svg", "speedups.svg"
 HEADLINES = (
     "group FP8",
     "NVFP4",
@@ -96,33 +96,32 @@ def _headline(gpu: Results) -> str:
     return table((title, "Width", "Time (us)", "Memory floor / time", "Best peer / time"), rows)
 
 
-def _whole_headline(gpu: Results) -> str:
-    records = [
-        *(record for record in _at(gpu, "linear", 1) if record.name == "nvfp4, 28672 x 4096"),
-        *_at(gpu, "models", 1),
-        *_at(gpu, "models", 8192),
-        *(record for record in gpu.suite("models") if record.name == "DiT block"),
-    ]
-    rows = [
-        (
-            "`linear`, " * (r.suite == "linear") + r.name,
-            r.rows,
-            cell(r),
-            *(figure(r.ratio(who)) for who in ("bfloat16", "torch.compile")),
-        )
-        for r in records
-    ]
-    return table(
-        ("In a CUDA graph", "Tokens", "Time (us)", "bfloat16 / time", "FP8 `torch.compile` / time"), rows
-    )
-
-
 def _chart(gpu: Results, docs: Path) -> str:
     records = [record for record in _at(gpu, "table", 16384) if FLOOR in record.us]
     if not records:
         return NOT_MEASURED
     chart.draw(records, f"16384 rows on {gpu.device}", docs / CHART)
     return f"![Floor / time of quantops and of the best peer at 16384 rows]({CHART})"
+
+
+def _speedups(gpu: Results, docs: Path) -> str:
+    def lines(suite: str, pattern: str) -> dict[str, list[Record]]:
+        """The pattern's group labels the line."""
+        found: dict[str, list[Record]] = {}
+        for record in gpu.suite(suite):
+            if (match := re.fullmatch(pattern, record.name)) and record.ratio("bfloat16"):
+                found.setdefault(match[1], []).append(record)
+        return found
+
+    panels = {
+        "whole models, NVFP4": lines("whole", r"(Qwen.*), .*(?:decode|prefill)"),
+        "linear, NVFP4": lines("linear", "nvfp4, (.*)"),
+        "experts": lines("moe", "(.*)"),
+    }
+    if not (panels := {title: each for title, each in panels.items() if each}):
+        return NOT_MEASURED
+    chart.draw_speedups(panels, docs / SPEEDUPS)
+    return f"![Speed-up over bfloat16 against the number of tokens]({SPEEDUPS})"
 
 
 def fill(path: Path, sections: dict[str, str]) -> None:
@@ -139,9 +138,9 @@ def write_report(results: Path, repository: Path) -> None:
     sections = {
         "runs": _runs(gpu, cpu),
         "headline": _headline(gpu),
-        "whole-headline": _whole_headline(gpu),
         "standing": _standing(gpu, cpu),
         "chart": _chart(gpu, repository / "docs"),
+        "speedups": _speedups(gpu, repository / "docs"),
         "failures": _failures(gpu, cpu),
     }
     for suite in SUITES.values():

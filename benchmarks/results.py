@@ -169,7 +169,8 @@ class Results:
             sys.exit(f"cannot merge results from {later.device} into results from {self.device}")
         self.runs += later.runs
         for record in later.records.values():
-            self.add(record)
+            if record.us or record.errors:  # a run that was cut off has cases that it never reached
+                self.add(record)
 
 
 def main() -> None:

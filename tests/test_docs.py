@@ -71,8 +71,6 @@ def test_readme_lists_every_page():
 
 def documented_schemas():
     text = "".join(blocks(ROOT / "docs" / "operators.md", "text"))
-    for abbreviation, arguments in re.findall(r"^([A-Z]+) = (.+)$", text, re.MULTILINE):
-        text = text.replace(abbreviation, arguments)
     schemas = re.findall(r"^(\w+)(\(.*?\)) -> ([^\n]+)", text, re.MULTILINE | re.DOTALL)
     return {
         name: (" ".join(arguments.split()), re.findall(r"\w+", results))

@@ -275,6 +275,7 @@ def test_merging_replaces_our_time_and_keeps_the_peers(tmp_path):
     made_up_results(100, 96, 400).save(tmp_path / "first.json")
     merged = Results.load(tmp_path / "first.json")
     merged.merge(made_up_results(90, 95, None))
+    merged.merge(Results(merged.device, [], {key: Record(*key, 0) for key in merged.records}))
     assert merged.suite("table")[0].us == {OURS: 90, FLOOR: 95, "torch.compile": 400}
     assert merged.suite("decode")[0].us_after_gemm == {OURS: 93, "torch.compile": 403}
     with pytest.raises(SystemExit, match="another device"):

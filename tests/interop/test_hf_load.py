@@ -1,5 +1,6 @@
 """`hf.load` with a format, its options, and `save_pretrained` on what it returns."""
 
+import ast
 import copy
 import gc
 import re
@@ -303,9 +304,13 @@ def test_the_readme_generates_from_what_the_converter_wrote(tmp_path):
     from tests.test_docs import ROOT, blocks
 
     command = re.search(r"`python (-m quantops.hf \S+ \S+)`", (ROOT / "README.md").read_text())[1]
-    for arguments in (command.split(), ["-c", blocks(ROOT / "README.md", "py")[0]]):
+    for arguments in (
+        command.split(),
+        ["-c", "import torch; torch.manual_seed(0)" + blocks(ROOT / "README.md", "py")[0]],
+    ):
         finished = subprocess.run(
             [sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True, check=False
         )
         assert finished.returncode == 0, finished.stderr
-    assert "Paris" in finished.stdout
+    (result,) = ast.literal_eval(finished.stdout)
+    assert re.match(r"A prism is( [\w'-]+,?){2}", result["generated_text"])
