@@ -103,7 +103,8 @@ def load(
     library = importlib.import_module(
         f"quantops.hf.{'diffusers' if checkpoint.is_diffusers else 'transformers'}_models"
     )
-    dtype = _dtype(options.pop("dtype", None) or options.pop("torch_dtype", None), weights, format)
+    given_dtypes = options.pop("dtype", None), options.pop("torch_dtype", None)
+    dtype = _dtype(given_dtypes[0] or given_dtypes[1], weights, format)
     recipe = None if format is None else (format, group_size, scale_rule, skip)
     key_mapping = options.pop("key_mapping", None)
     plan = _plan(
@@ -113,8 +114,8 @@ def load(
     if calibration is not None:
         of_tokenizer = {name: each for name, each in given_options.items() if name in _TOKENIZER_OPTIONS}
         inputs = tokenized(calibration, plan.model.config, source, **of_tokenizer)
-        given_options.pop("torch_dtype", None)
-        plain = load(source, fuse=False, model_class=model_class, **given_options | {"dtype": dtype})
+        given_options.update(dtype=dtype, torch_dtype=None)
+        plain = load(source, fuse=False, model_class=model_class, **given_options)
         plan.importance = measure_importance(plain, plan.layer_names, inputs)
         del plain
         gc.collect()  # accelerate's hooks are cycles

@@ -107,7 +107,7 @@ class Fused(Module):
 
 
 @functools.cache
-def fused_class(stock: type[Module]) -> type[Fused]:
+def fused_class(stock: Any) -> type[Fused]:
     """A subclass, because a `forward` set on the module would be a cycle, and DataParallel would share it."""
 
     @functools.wraps(stock.forward)
@@ -120,7 +120,7 @@ def fused_class(stock: type[Module]) -> type[Fused]:
     return type(stock.__name__, (Fused, stock), members)
 
 
-def blank(stock: type[Module]) -> Fused:
+def blank(stock: Any) -> Fused:
     """Pickles name this function."""
     return object.__new__(fused_class(stock))
 
@@ -143,7 +143,7 @@ def install(module: Any, fusion: Fusion | None) -> None:
     if not isinstance(module, Fused):
         if fusion is None:
             return
-        module.__class__ = fused_class(type(module))
+        module.__class__ = fused_class(stock_class(module))
         if (name := _forward_name(module)) in vars(module):
             vars(module)[name] = types.MethodType(type(module).forward, module)
     vars(module).update(fusion=fusion, probed=module.stock.forward)

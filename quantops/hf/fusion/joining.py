@@ -99,4 +99,4 @@ def with_own_storage(tensor: Any) -> Any:
     storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize
     if not tensor.is_contiguous() or tensor.nbytes in (0, storage.nbytes()):
         return tensor
-    return tensor.new_empty(0).set_(storage[start : start + tensor.nbytes], 0, tensor.shape)
+    return tensor.new_empty(0).set_(storage[start : start + tensor.nbytes], 0, tensor.shape, tensor.stride())

@@ -5,7 +5,7 @@ import dis
 import inspect
 import types
 import warnings
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -69,7 +69,7 @@ def stand_in(module: Module, dtype: torch.dtype, **children: Module) -> Any:
     return copy
 
 
-def likeness(module: Module) -> Hashable:
+def likeness(module: Module) -> object:
     """The same for modules on which probes would give the same results."""
     settings = tuple(
         (name, value if isinstance(value, int | float | str) else id(value))
