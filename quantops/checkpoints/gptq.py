@@ -24,7 +24,8 @@ def check(config: Config) -> None:
         raise unsupported(f"GPTQ's format '{_version(config)}'")
     if config["bits"] != 4 and not (config["bits"] == 8 and config.get("sym", True)):
         raise unsupported(f"GPTQ with {config['bits']} bits" + " and zero points" * (config["bits"] == 8))
-    if config.get("desc_act") and config.get("group_size", -1) != -1:
+    # With static groups, only the order of quantizing was changed.
+    if config.get("desc_act") and not config.get("static_groups") and config.get("group_size", -1) != -1:
         raise unsupported("groups that are shuffled by g_idx (desc_act)")
     if config.get("rotation"):
         raise unsupported("GPTQModel's online rotation")

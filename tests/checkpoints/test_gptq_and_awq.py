@@ -26,6 +26,12 @@ def test_a_stored_zero_point_of_15_is_0_in_version_1():
     assert_reads(values, layer(**tensors), GPTQ)
 
 
+def test_static_groups_are_in_order_unless_g_idx_says_otherwise():
+    (tensors, values), config = writers.gptq(WEIGHT, 32), GPTQ | {"desc_act": True, "static_groups": True}
+    assert_reads(values, layer(**tensors), config)
+    assert_refused("g_idx", layer(**tensors | {"g_idx": tensors["g_idx"].flip(0)}), config)
+
+
 def test_a_layer_with_options_of_its_own():
     tensors, values = writers.gptq(WEIGHT, 64, 8, True)
     assert_reads(

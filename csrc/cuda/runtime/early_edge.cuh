@@ -6,6 +6,7 @@
 #include "info/errors.cuh"
 
 #if CUDART_VERSION < 13000
+#undef cudaStreamGetCaptureInfo
 #define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
 #define cudaStreamUpdateCaptureDependencies cudaStreamUpdateCaptureDependencies_v2
 #endif
