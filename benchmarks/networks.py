@@ -46,8 +46,9 @@ def language_model(family: str, sizes: dict[str, Any], device: str) -> Any:
 
 def flux(sizes: dict[str, Any], device: str) -> Any:
     torch.manual_seed(0)
+    model_class = importlib.import_module("diffusers").FluxTransformer2DModel
     with torch.device("meta"):
-        model = importlib.import_module("diffusers").FluxTransformer2DModel(**sizes).bfloat16()
+        model = model_class(**sizes).bfloat16()
     for name, parameter in model.to_empty(device=device).requires_grad_(False).named_parameters():
         if parameter.dim() == 2:
             parameter.normal_(0, (3 * parameter.shape[1]) ** -0.5)

@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -72,7 +73,17 @@ def _saved_class(checkpoint: Checkpoint, trust_remote_code: bool | None) -> Any:
     raise ValueError(f"transformers has no class '{name}', which config.json names. Pass model_class")
 
 
+def _import_model_code(auto_class: Any, config: Any, trust_remote_code: bool | None = None) -> None:
+    """A module that was first imported under the meta device would keep its constants there."""
+    if trust_remote_code and (code := getattr(config, "auto_map", {}).get(auto_class.__name__)):
+        get_class_from_dynamic_module(code, config.name_or_path)
+    else:
+        auto_class._model_mapping.get(type(config), None)
+
+
 def skeleton_of(model_class: Any, config: Any, dtype: torch.dtype, **options: Any) -> PreTrainedModel:
+    if not issubclass(model_class, PreTrainedModel):
+        _import_model_code(model_class, config, **options)
     with torch.device("meta"):
         make = (
             model_class._from_config if issubclass(model_class, PreTrainedModel) else model_class.from_config

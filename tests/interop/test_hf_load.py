@@ -164,6 +164,39 @@ def test_model_class(tmp_path):
         load(source, "fp8", model_class=LlamaForSequenceClassification)
 
 
+OWN_CODE = """
+import torch
+from transformers import LlamaForCausalLM
+
+TWO = torch.tensor(2.0)
+
+
+class DoubledForCausalLM(LlamaForCausalLM):
+    def forward(self, **options):
+        output = super().forward(**options)
+        output.logits *= TWO.item()
+        return output
+"""
+
+
+def test_a_model_with_code_of_its_own(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    expected = 2 * logits(load(llama, "nvfp4"))
+    (llama / "doubled.py").write_text(OWN_CODE)
+    names = {
+        "architectures": ["DoubledForCausalLM"],
+        "auto_map": {"AutoModelForCausalLM": "doubled.DoubledForCausalLM"},
+    }
+    write(llama, tensors_in(llama), config_in(llama) | names)
+    from transformers.models.auto.auto_factory import _LazyAutoMapping
+
+    monkeypatch.setattr(
+        _LazyAutoMapping, "register", lambda *_, **__: None
+    )  # or it would serve every later Llama
+    assert torch.equal(logits(load(llama, "nvfp4", trust_remote_code=True)), expected)
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize("format", ["nvfp4", "fp8", "int4"])
 def test_offloading(tmp_path, device, family, format):

@@ -18,7 +18,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from quantops.hf.fusion import probes
-from quantops.hf.fusion.fused import DTYPES, Fusion, can_bypass, is_plain, stock_class
+from quantops.hf.fusion.fused import DTYPES, Fusion, is_plain, stock_class
 
 _STOCK_NAME = "apply_rotary_pos_emb"
 _PROBE_HEAD = 16
@@ -113,7 +113,7 @@ class RotaryTables(Fusion):
         ):
             return None
         repeats = self.repeats.get((0 if position_ids.dim() == 2 else position_ids.shape[0], layer_type))
-        if repeats is None or not can_bypass(module):  # a hook might write to one half of a table
+        if repeats is None or module._forward_hooks:  # a hook might write to one half of a table
             return None
         cos, sin = module.stock.forward(module, x, position_ids, *[layer_type] * bool(layer_type))
         return marked(cos, repeats), marked(sin, repeats)
