@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.testing import AotEagerAndRecordGraphs
 
 import quantops
+from tests.deploy import torchscript
 from tests.support.asserts import relative_error
 from tests.support.hub_folders import saved
 from tests.support.operators_run import OperatorsRun
@@ -304,7 +305,7 @@ def test_autocast_shared_memory_and_scripting():
         fuse(model := copy.deepcopy(plain))
     assert_alike(model, plain)
     x = torch.randn(3, 64)
-    assert torch.equal(torch.jit.script(model.model.norm)(x), plain.model.norm(x))
+    assert torch.equal(torchscript.script(model.model.norm)(x), plain.model.norm(x))
     fuse(plain.share_memory())
     assert all(each.is_shared() for each in plain.parameters())
 

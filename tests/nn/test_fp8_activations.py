@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import quantops
+from tests.deploy import torchscript
 from tests.nn.models import mlp
 from tests.support import data
 from tests.support.asserts import relative_error
@@ -70,7 +71,7 @@ def test_it_compiles_exports_scripts_and_pickles(device, options, tmp_path):
     assert torch.equal(torch.load(tmp_path / "layer.pt", weights_only=False)(x), layer(x))
     assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
     exported = torch.export.export(layer, (x,), dynamic_shapes=[{0: torch.export.Dim("rows")}]).module()
-    for program in (exported, torch.jit.script(layer)):
+    for program in (exported, torchscript.script(layer)):
         assert relative_error(program(x[:100]), layer(x[:100])) < 0.04
 
 
