@@ -35,7 +35,11 @@ def gated_formula(x, up, activation, limit):
     else:
         gate, up = (x[..., 0::2], x[..., 1::2]) if activation == "swiglu_oai" else x.chunk(2, -1)
     if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        # A value at the limit keeps its gradient, which `clamp` no longer gives in torch 2.16.
+        gate, up = (
+            gate.masked_fill(gate > limit, limit),
+            up.where(~(up.abs() > limit), up.detach().clamp(-limit, limit)),
+        )
     return FUNCTIONS[activation](gate) * (up + 1 if activation == "swiglu_oai" else up)
 
 
