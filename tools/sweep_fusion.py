@@ -6,9 +6,7 @@ from a padded batch, under each cache that the stock model can use.
 
 import argparse
 import copy
-import sys
 import warnings
-from collections import Counter
 from typing import Any
 
 import torch
@@ -18,8 +16,8 @@ from torch import Tensor
 from quantops import hf
 from tests.support.asserts import relative_error
 from tests.support.operators_run import OperatorsRun
-from tests.support.tiny_models import causal_families, logits, tiny_model, tokens
-from tools.sweep_models import ROUNDING_ERROR, Outcome, described
+from tests.support.tiny_models import logits, tiny_model, tokens
+from tools.sweep_models import ROUNDING_ERROR, Outcome, described, sweep
 
 FUSIONS = {
     "rms_norm": "norms",
@@ -90,24 +88,18 @@ def check(family: str, device: str = "cpu") -> Outcome:
     return Outcome("right", ", ".join({fusion: None for name, fusion in FUSIONS.items() if run.counts[name]}))
 
 
+def _fusions_run(outcome: Outcome) -> list[str]:
+    fusions = outcome.detail.split(", ") if outcome.verdict == "right" else []
+    return [f"with {each or 'no fusion'}" for each in fusions]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help="model types, such as llama (default: all)")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    counts: Counter[str] = Counter()
-    for family in options.families or causal_families():
-        try:
-            outcome = check(family)
-        except Exception as error:  # noqa: BLE001 (the other families still run)
-            outcome = Outcome("WRONG", described(error))
-        counts[outcome.verdict] += 1
-        if outcome.verdict == "right":
-            counts.update(f"with {each or 'no fusion'}" for each in outcome.detail.split(", "))
-        print(f"{family:28} {outcome.verdict:16} {outcome.detail}", flush=True)
-    print(f"transformers {transformers.__version__}:", "; ".join(f"{n} {v}" for v, n in counts.most_common()))
-    sys.exit(counts["WRONG"] > 0)
+    sweep(options.families, check, _fusions_run)
 
 
 if __name__ == "__main__":

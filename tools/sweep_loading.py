@@ -7,10 +7,8 @@ The loaded model has to match the float one with decoded weights. What it saves 
 import argparse
 import copy
 import multiprocessing
-import sys
 import tempfile
 import warnings
-from collections import Counter
 from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,8 +19,8 @@ from torch import Tensor
 
 from quantops import hf
 from tests.support.asserts import relative_error
-from tests.support.tiny_models import causal_families, decoded_state, logits, tiny_model
-from tools.sweep_models import ROUNDING_ERROR, Outcome, described
+from tests.support.tiny_models import decoded_state, logits, tiny_model
+from tools.sweep_models import ROUNDING_ERROR, Outcome, described, sweep
 
 # Stock transformers rounds the scales to bfloat16, and then the weights.
 STOCK_ERROR = 2**-7
@@ -89,18 +87,13 @@ def main() -> None:
     parser.add_argument("--format", default="mxfp4")
     options = parser.parse_args()
     _quiet()
-    counts: Counter[str] = Counter()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _quiet) as other_process:
-        for family in options.families or causal_families():
+
+        def check_in_new_folder(family: str) -> Outcome:
             with tempfile.TemporaryDirectory() as folder:
-                try:
-                    outcome = check(family, options.format, Path(folder), other_process)
-                except Exception as error:  # noqa: BLE001 (the other families still run)
-                    outcome = Outcome("WRONG", described(error))
-            counts[outcome.verdict] += 1
-            print(f"{family:28} {outcome.verdict:28} {outcome.detail}", flush=True)
-    print(f"transformers {transformers.__version__}:", "; ".join(f"{n} {v}" for v, n in counts.most_common()))
-    sys.exit(counts["WRONG"] > 0)
+                return check(family, options.format, Path(folder), other_process)
+
+        sweep(options.families, check_in_new_folder)
 
 
 if __name__ == "__main__":

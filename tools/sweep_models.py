@@ -9,7 +9,8 @@ import copy
 import sys
 import warnings
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
 
 import torch
 
@@ -57,6 +58,26 @@ def check(family: str, device: str = "cpu") -> Outcome:
     return Outcome("right, with a warning" if has_warned else "right", detail)
 
 
+def sweep(
+    families: list[str],
+    check_family: Callable[[str], Outcome],
+    labels: Callable[[Outcome], list[str]] = lambda outcome: [],
+) -> NoReturn:
+    """Prints each outcome, and then a count of verdicts and `labels`. No families means all of them."""
+    import transformers
+
+    counts: Counter[str] = Counter()
+    for family in families or causal_families():
+        try:
+            outcome = check_family(family)
+        except Exception as error:  # noqa: BLE001 (the other families still run)
+            outcome = Outcome("WRONG", described(error))
+        counts.update([outcome.verdict, *labels(outcome)])
+        print(f"{family:28} {outcome.verdict:28} {outcome.detail}", flush=True)
+    print(f"transformers {transformers.__version__}:", "; ".join(f"{n} {v}" for v, n in counts.most_common()))
+    sys.exit(counts["WRONG"] > 0)
+
+
 def main() -> None:
     import transformers
 
@@ -68,16 +89,7 @@ def main() -> None:
         parser.error(f"transformers has no causal model of type {', '.join(sorted(unknown))}")
     transformers.logging.set_verbosity_error()
 
-    counts: Counter[str] = Counter()
-    for family in options.families or causal_families():
-        try:
-            outcome = check(family, options.device)
-        except Exception as error:  # noqa: BLE001 (the other families still run)
-            outcome = Outcome("WRONG", described(error))
-        counts[outcome.verdict] += 1
-        print(f"{family:28} {outcome.verdict:22} {outcome.detail}", flush=True)
-    print(f"transformers {transformers.__version__}:", "; ".join(f"{n} {v}" for v, n in counts.most_common()))
-    sys.exit(counts["WRONG"] > 0)
+    sweep(options.families, lambda family: check(family, options.device))
 
 
 if __name__ == "__main__":

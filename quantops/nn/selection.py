@@ -75,9 +75,14 @@ def _heads_and_embeddings(model: Module) -> Iterator[Module]:
             yield from head.modules() if isinstance(head, Module) else ()
 
 
-def _has_own_forward(layer: Module) -> bool:
-    """accelerate's wrapper does not count, since the new layer gets it too."""
-    forward = vars(layer).get("_old_forward" if hasattr(layer, "_hf_hook") else "forward")
+def forward_name(module: Module) -> str:
+    """accelerate's wrapper calls the method that the module had when it was wrapped."""
+    return "_old_forward" if "_hf_hook" in vars(module) else "forward"
+
+
+def has_own_forward(layer: Module) -> bool:
+    """accelerate's wrapper does not count, since it stays around whatever replaces the layer's code."""
+    forward = vars(layer).get(forward_name(layer))
     return forward is not None and getattr(forward, "__func__", None) is not type(layer).forward
 
 
@@ -95,7 +100,7 @@ def _obstacle(module: Module, tied: set[Module]) -> str | None:
     """Why a quantized layer might not compute what this module does."""
     if obstacle := stacked.obstacle(module) if stacked.holds_experts(module) else _linear_obstacle(module):
         return obstacle
-    if _has_own_forward(module) or any(getattr(module, name) for name in _HOOKS_THAT_MAY_TOUCH_THE_WEIGHT):
+    if has_own_forward(module) or any(getattr(module, name) for name in _HOOKS_THAT_MAY_TOUCH_THE_WEIGHT):
         return "the layer has a pre-hook, a state hook or a forward of its own"
     for name, weight in module.named_parameters(recurse=False):
         if name in _WEIGHTS and type(weight.data) is not Tensor:

@@ -5,13 +5,14 @@ from torch.nn import Module
 from quantops.hf.fusion.attention import Attention
 from quantops.hf.fusion.decoder_layers import DecoderLayer
 from quantops.hf.fusion.flux import FluxBlock, FluxSingleBlock, FluxTables
-from quantops.hf.fusion.fused import Fused, Fusion, install, runs_own_code, stock_class
+from quantops.hf.fusion.fused import Fused, Fusion, install, stock_class
 from quantops.hf.fusion.mlps import GatedMlp
 from quantops.hf.fusion.norms import RmsNorm
 from quantops.hf.fusion.probes import can_be_probed, likeness, quietly
 from quantops.hf.fusion.rotary import RotaryAttention, RotaryTables
 from quantops.hf.fusion.routers import Router
 from quantops.hf.fusion.wan import WanBlock
+from quantops.nn.selection import has_own_forward
 
 # A module gets the first that fits.
 _KINDS = RmsNorm, GatedMlp, Router, RotaryTables, Attention, RotaryAttention, DecoderLayer
@@ -39,7 +40,7 @@ def fuse(model: Module) -> list[str]:
     found: dict[object, Fusion | None] = {}
     # Children come first, because a block's fusion builds on those of its norms.
     for module in reversed([*model.modules()]):
-        if not runs_own_code(module):
+        if not has_own_forward(module):
             if (key := likeness(module)) not in found:
                 found[key] = fusion_for(module)
             install(module, found[key])

@@ -15,6 +15,7 @@ from torch.nn.modules import module as module_code
 from typing_extensions import Self
 
 from quantops.hf.fusion.joining import join, with_own_storage
+from quantops.nn.selection import forward_name
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NO_SETTINGS = ("training", "forward", "gradient_checkpointing")
@@ -129,22 +130,12 @@ def stock_class(module: Module) -> Any:
     return module.stock if isinstance(module, Fused) else type(module)
 
 
-def _forward_name(module: Module) -> str:
-    """accelerate's wrapper calls the method that the module had when it was wrapped."""
-    return "_old_forward" if "_hf_hook" in vars(module) else "forward"
-
-
-def runs_own_code(module: Module) -> bool:
-    forward = vars(module).get(_forward_name(module))
-    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
-
-
 def install(module: Any, fusion: Fusion | None) -> None:
     if not isinstance(module, Fused):
         if fusion is None:
             return
         module.__class__ = fused_class(stock_class(module))
-        if (name := _forward_name(module)) in vars(module):
+        if (name := forward_name(module)) in vars(module):
             vars(module)[name] = types.MethodType(type(module).forward, module)
     vars(module).update(fusion=fusion, probed=module.stock.forward)
     module.join_projections()
