@@ -15,7 +15,7 @@ from tests.support.asserts import assert_same_bytes, relative_error
 from tests.support.linears import HALVES, STORED, check_bound, each_format, gemm, has_a_kernel, quantized
 from tests.support.memory import NewTensors, place
 from tests.support.misuse import assert_refused
-from tests.support.plans import plan_of
+from tests.support.plans import launched_as_for, plan_of
 
 
 @pytest.mark.sanitize
@@ -32,21 +32,16 @@ def test_few_tokens_on_tensor_cores(device, stored, dtype, tokens):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("stored", ["nvfp4", "mxfp4", "fp8 tiles"])
 @pytest.mark.parametrize(
-    ("tokens", "rows"),
-    [
-        (8, 4500),
-        (16, 17000),
-        (9, 34000),
-        (16, 4500),
-        (128, 4500),
-        (25, 4500),
-        (25, 17000),
-        (32, 34000),
-        (100, 17000),
-    ],
+    ("tokens", "rows_per_sm"),
+    [(8, 34), (16, 129), (9, 258), (16, 34), (128, 34), (25, 34), (25, 129), (32, 258), (100, 129)],
 )
-def test_blocks_for_many_rows(device, stored, tokens, rows):
-    check_bound(gemm(stored, tokens, rows + 2, 192, torch.bfloat16, device, torch.float32))
+def test_blocks_for_many_rows(device, stored, tokens, rows_per_sm):
+    multiprocessors = 7  # few, because racecheck's time grows with the matrix
+    linear = gemm(
+        stored, tokens, rows_per_sm * multiprocessors + 4, 192, torch.bfloat16, device, torch.float32
+    )
+    with launched_as_for(multiprocessors=multiprocessors):
+        check_bound(linear)
 
 
 @each_format
