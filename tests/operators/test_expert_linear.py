@@ -63,6 +63,13 @@ def test_any_number_of_experts(device, experts, routing):
         check_experts(grouped_gemm("nvfp4", tokens, k, experts, 24, 128, BF16, device, None, routing))
 
 
+@pytest.mark.parametrize(
+    ("tokens", "experts", "routing"), [(4100, 128, "skewed"), (33001, 7, "out of range"), (700, 4095, "even")]
+)
+def test_more_slots_than_the_sort_has_threads(device, tokens, experts, routing):
+    check_experts(grouped_gemm("nvfp4", tokens, 8, experts, 4, 64, BF16, device, None, routing))
+
+
 @pytest.mark.sanitize
 @each_routing
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)

@@ -1,4 +1,4 @@
-// Bringing memory into L2 ahead of its use.
+// Bringing memory into a cache ahead of its use.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,10 @@ namespace quantops::cuda::ptx {
 // L2 is coherent, so this is safe even while an earlier kernel may still write there.
 __device__ __forceinline__ void prefetch_l2(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ void prefetch_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 // Loads an unsigned integer, and has L2 fetch the 256 bytes around it.

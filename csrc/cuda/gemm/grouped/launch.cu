@@ -17,6 +17,7 @@ void launch(const GroupedGemm& grouped, const Plan& plan, const Stream& stream, 
               reinterpret_cast<ExpertTile*>(scratch + plan.scratch.tiles),
               reinterpret_cast<uint32_t*>(scratch + plan.scratch.slots)};
     stream.launch(*plan.sort, sort_kernel, grouped.expert_indices, static_cast<uint32_t>(gemm.m),
+                  static_cast<uint32_t>(ceil_div(gemm.m, plan.sort->blocks)),
                   static_cast<uint32_t>(grouped.experts), plan.tile_m, sorted);
   }
   if (const auto* mma = std::get_if<sm80::Plan>(&plan.multiplication))

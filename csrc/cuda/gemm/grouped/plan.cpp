@@ -14,8 +14,11 @@ int64_t most_m_tiles(const GroupedGemm& grouped, int tile_m) {
 }
 
 Plan sorted(const GroupedGemm& grouped, const auto& multiplication, int tile_m) {
-  const int counter_bytes = static_cast<int>((grouped.experts + 1) * sizeof(uint32_t));
-  Plan plan = {multiplication, LaunchShape{1, kMostThreads, 1, counter_bytes, true}, {}, tile_m};
+  // A multiprocessor scatters only one slot in each cycle.
+  constexpr int64_t kMostCtas = 32;
+  const int64_t ctas = at_most(ceil_div(grouped.gemm.m, kMostThreads), kMostCtas);
+  const int counter_bytes = static_cast<int>(2 * (grouped.experts + 1) * sizeof(uint32_t));
+  Plan plan = {multiplication, LaunchShape{ctas, kMostThreads, 1, counter_bytes, true}, {}, tile_m};
   plan.scratch.tiles = sizeof(SortedSlots::Totals);
   plan.scratch.slots = plan.scratch.tiles + most_m_tiles(grouped, tile_m) * sizeof(ExpertTile);
   plan.scratch.bytes = plan.scratch.slots + grouped.gemm.m * sizeof(uint32_t);

@@ -5,8 +5,8 @@
 
 namespace quantops::cuda::gemm::grouped {
 
-// The sort counts each expert's slots in shared memory.
-inline constexpr int kMostSortedExperts = 8191;
+// The sort counts each expert's slots in 32 KB of shared memory.
+inline constexpr int kMostSortedExperts = 4095;
 inline constexpr int kGatherWarps = 8, kSimtWarps = 8;
 
 // For weights that no mainloop reads, and for float32.

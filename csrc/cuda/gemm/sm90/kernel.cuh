@@ -16,6 +16,9 @@ __device__ __forceinline__ void consume(const Schedule& schedule,
   for (TileScheduler scheduler(schedule, blockIdx.x); scheduler.has_work();) {
     const Work work = scheduler.take();
     const FragmentWriter writer(epilogue, work.expert, work.n_tile * kTileN, schedule.n);
+    // The tensor cores would be idle while the epilogue waited for these.
+    if (schedule.is_grouped() && work.first_m + threadIdx.x < work.end_m)
+      ptx::prefetch_l1(schedule.sorted.slots + work.first_m + threadIdx.x);
     typename Loop::Accumulators accumulators = {};
     Loop::run(accumulators, pipeline, work.end_k_tile - work.first_k_tile);
 
