@@ -17,22 +17,12 @@ struct Slot {
   auto operator<=>(const Slot&) const = default;
 };
 
-Gemm gemm_of_expert(const GroupedGemm& grouped, int64_t expert) {
-  Gemm gemm = grouped.gemm;
-  gemm.weights.codes.data += expert * grouped.strides.codes;
-  gemm.weights.scales.rows.data += expert * grouped.strides.scales;
-  gemm.weights.zero_points.rows.data += expert * grouped.strides.zero_points;
-  gemm.weights.global_scale.rows.data += expert * grouped.strides.global_scale;
-  gemm.epilogue.bias.rows.data += expert * grouped.strides.bias;
-  return gemm;
-}
-
 // The slots all have one expert.
 void multiply_slots(Call& call, const GroupedGemm& grouped, std::span<const Slot> slots, ScalarType dtype,
                     const Tensor* bias) {
   const Call::Scope frees_temporaries(call);
   const Gemm& all = grouped.gemm;
-  Gemm gemm = gemm_of_expert(grouped, slots[0].expert);
+  Gemm gemm = grouped.of_expert(slots[0].expert);
   gemm.m = std::ssize(slots);
   const Tensor x = call.temporary({gemm.m, gemm.k}, dtype), output = call.temporary({gemm.m, gemm.n}, dtype);
   gemm.x = DenseRows(as_rows(call, x, Access::kWrite));

@@ -25,13 +25,8 @@ __device__ __forceinline__ float weight_at(const QuantizedRows& weights, int64_t
 template <class T>
 __device__ __forceinline__ float output_of(const GroupedGemm& grouped, Divider64 by_group_size, int64_t slot,
                                            int64_t expert, int64_t n) {
-  const Gemm& gemm = grouped.gemm;
-  const GroupedGemm::Strides& strides = grouped.strides;
-  QuantizedRows weights = gemm.weights;
-  weights.codes.data += expert * strides.codes;
-  weights.scales.rows.data += expert * strides.scales;
-  if (weights.zero_points.is_present()) weights.zero_points.rows.data += expert * strides.zero_points;
-  if (weights.global_scale.is_present()) weights.global_scale.rows.data += expert * strides.global_scale;
+  const Gemm gemm = grouped.of_expert(expert);
+  const QuantizedRows& weights = gemm.weights;
   const int64_t row = slot / grouped.slots_per_row, band = n / weights.tiling.tile_rows;
   const float global_scale = weights.global_scale.at(n);
 
@@ -50,8 +45,7 @@ __device__ __forceinline__ float output_of(const GroupedGemm& grouped, Divider64
     sum += __shfl_xor_sync(kFullWarp, sum, distance);
   const Broadcast& bias = gemm.epilogue.bias;
   if (!bias.is_present()) return sum;
-  return sum + load_row_value<FloatTypes>(bias.dtype,
-                                          bias.rows.data + expert * strides.bias + n * bytes_of(bias.dtype));
+  return sum + load_row_value<FloatTypes>(bias.dtype, bias.rows.data + n * bytes_of(bias.dtype));
 }
 
 template <class T>
