@@ -79,9 +79,11 @@ def test_each_routing(device, routing, index_dtype):
         check_experts(grouped_gemm("mxfp4", tokens, 3, 9, 72, 192, BF16, device, BF16, **options))
 
 
-@pytest.mark.parametrize(("stored", "rows", "cols"), [("nvfp4", 1536, 2048), ("mxfp4", 720, 2880)])
+@pytest.mark.parametrize(
+    ("stored", "rows", "cols"), [("nvfp4", 1536, 2048), ("mxfp4", 720, 2880), ("fp8", 512, 1408)]
+)
 def test_experts_of_a_real_size(device, stored, rows, cols):
-    for tokens in (1, 48):
+    for tokens in (1, 15, 26, 48):
         check_experts(grouped_gemm(stored, tokens, 2, 3, rows, cols, BF16, device))
 
 

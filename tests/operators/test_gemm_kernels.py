@@ -29,7 +29,7 @@ KERNELS = {
 def test_every_kernel_is_reached_and_right(device, format, dtype):
     left = set(KERNELS[format, dtype])
     calls = [gemm(format, m, n, K, dtype, device, dtype) for m, n in SHAPES]
-    calls += [grouped_gemm(format, tokens, 2, 3, 40, K, dtype, device, dtype) for tokens in (2, 30)]
+    calls += [grouped_gemm(format, tokens, 2, 3, 40, K, dtype, device, dtype) for tokens in (2, 15, 30)]
     for gpu, each in itertools.product(GPUS, calls):
         # Rehearsing the fallback would run torch's GEMM on weights that were never decoded.
         if gpu["code_path"] == 80 and len(each.arguments["x"]) > 128:
@@ -43,8 +43,9 @@ def test_every_kernel_is_reached_and_right(device, format, dtype):
 
 # The GPU's code path, tokens, experts and K, and how the plan's launches start.
 GROUPED_PATHS = {
-    "unsorted": (90, 60, 64, 256, ["grouped GEMM by mma.sync"]),
-    "unsorted, in large tiles": (80, 64, 3, 256, ["grouped GEMM by mma.sync"]),
+    "unsorted": (90, 16, 64, 256, ["grouped GEMM by mma.sync"]),
+    "unsorted, in large tiles": (80, 16, 3, 256, ["grouped GEMM by mma.sync"]),
+    "sorted, ten for each expert": (90, 25, 10, 256, ["sort", "grouped GEMM by mma.sync"]),
     "sorted, few for each expert": (90, 100, 128, 256, ["sort", "grouped GEMM by mma.sync"]),
     "sorted, before Hopper": (80, 100, 3, 256, ["sort", "grouped GEMM by mma.sync"]),
     "sorted, on Hopper": (90, 300, 3, 256, ["sort", "gather", "GEMM by wgmma"]),

@@ -16,7 +16,6 @@ BUDGETS = {"row-wise": 1000, "GEMM": 200, "backward": 60, "routing": 12}
 FULL_ROWS = r"row_kernel<16, 2, "
 KNOWN_SPILLS = {
     r"mma_kernel<\(Tile\)3, Dequantizer<F16": 8,
-    r"grouped_mma_kernel<\(Tile\)3, .*Mxfp4Format": 8,
     r"mma_kernel<\(Tile\)[03], .*Int4Format": 16,
     r"chunk_kernel<16, true, .*Gated<.*Mxfp4Format": 8,
     FULL_ROWS + r".*Gated<": 16,

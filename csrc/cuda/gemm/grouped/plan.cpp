@@ -5,8 +5,14 @@
 namespace quantops::cuda::gemm::grouped {
 namespace {
 
-// Up to this many slots for each expert, on average, nearly all experts fit mma.sync's smallest tile.
-constexpr int64_t kFewSlotsPerExpert = 5;
+// The smallest of mma.sync's tiles in which nearly every expert's slots fit.
+std::optional<sm80::Tile> fitting_tile(const GroupedGemm& grouped) {
+  for (const auto [id, slots_per_expert] : sm80::kGroupedTiles) {
+    if (grouped.gemm.m <= at_least<int64_t>(slots_per_expert * grouped.experts, sm80::shape_of(id).m))
+      return id;
+  }
+  return std::nullopt;
+}
 
 // With those that name no expert.
 int64_t most_m_tiles(const GroupedGemm& grouped, int tile_m) {
@@ -48,9 +54,10 @@ std::optional<Plan> by_wgmma(const GroupedGemm& grouped, Format format, GpuFacts
 std::optional<Plan> on_tensor_cores(const GroupedGemm& grouped, GpuFacts gpu, bool runs_sm90a) {
   const std::optional<Format> format = weight_format_of(grouped.gemm);
   if (!format || grouped.experts > INT32_MAX) return std::nullopt;
-  const bool has_few = grouped.gemm.m <= at_least<int64_t>(kFewSlotsPerExpert * grouped.experts, 8);
-  const std::optional<Plan> mma = by_mma(grouped, *format, sm80::kGroupedTiles[has_few ? 0 : 1], gpu);
-  if (!runs_sm90a || (mma && has_few)) return mma;
+  const std::optional<sm80::Tile> tile = fitting_tile(grouped);
+  const std::optional<Plan> mma =
+      by_mma(grouped, *format, tile.value_or(std::rbegin(sm80::kGroupedTiles)->id), gpu);
+  if (!runs_sm90a || (mma && tile)) return mma;
   const std::optional<Plan> wgmma = by_wgmma(grouped, *format, gpu);
   return wgmma ? wgmma : mma;
 }

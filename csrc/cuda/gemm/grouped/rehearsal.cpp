@@ -40,8 +40,8 @@ std::vector<std::string> kernel_names() {
   for (const DType dtype : {DType::kBF16, DType::kF16, DType::kF32}) names.push_back(name_of_simt(dtype));
   for (const DType dtype : kInputTypes) {
     for (const FormatSpec& format : kWeightFormats) {
-      for (const sm80::Tile tile : sm80::kGroupedTiles)
-        names.push_back("grouped " + name_of(sm80::Kernel{tile, dtype, format.id}));
+      for (const sm80::GroupedTile& tile : sm80::kGroupedTiles)
+        names.push_back("grouped " + name_of(sm80::Kernel{tile.id, dtype, format.id}));
     }
   }
   return names;

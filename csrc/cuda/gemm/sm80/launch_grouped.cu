@@ -3,6 +3,18 @@
 #include "cuda/gemm/sm80/launch.h"
 
 namespace quantops::cuda::gemm::sm80 {
+namespace {
+
+template <class Weights, int Index = 0>
+auto* kernel_for(Tile tile) {
+  constexpr Tile kTile = kGroupedTiles[Index].id;
+  if constexpr (Index + 1 < std::ssize(kGroupedTiles)) {
+    if (tile != kTile) return kernel_for<Weights, Index + 1>(tile);
+  }
+  return &grouped_mma_kernel<kTile, Weights>;
+}
+
+}  // namespace
 
 void launch(const GroupedGemm& grouped, const SortedSlots& sorted, const Plan& plan, const Stream& stream) {
   const Gemm& gemm = grouped.gemm;
@@ -15,10 +27,7 @@ void launch(const GroupedGemm& grouped, const SortedSlots& sorted, const Plan& p
   select(InputTypes{}, plan.kernel.dtype, [&]<class T>(T) {
     select(WeightFormats{}, plan.kernel.format, [&]<class Format>(Format) {
       using Weights = Dequantizer<T, Format>;
-      const auto kernel = plan.kernel.tile == kGroupedTiles[0]
-                              ? grouped_mma_kernel<kGroupedTiles[0], Weights>
-                              : grouped_mma_kernel<kGroupedTiles[1], Weights>;
-      stream.launch(plan.shape, kernel, plan.schedule, routing, Weights(gemm),
+      stream.launch(plan.shape, kernel_for<Weights>(plan.kernel.tile), plan.schedule, routing, Weights(gemm),
                     Epilogue<T>(gemm, Weights::kWeightFactor, grouped.strides));
     });
   });

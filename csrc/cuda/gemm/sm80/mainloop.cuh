@@ -59,8 +59,8 @@ __device__ __forceinline__ void multiply_tile(char* shared, const Schedule& sche
   const uint32_t first_n = (n_tile * blockDim.y + threadIdx.y) * kTile.n;
   const uint32_t warp_k = threadIdx.x / kWarpSize, warps_k = blockDim.x / kWarpSize;
   const WeightLoader<kNFragments, Weights> weight_loader(schedule, weights, first_n);
-  const XLoader<typename Weights::Element, kTile.x_copies, kMFragments == 1 && Rows::kIsOftenShort, Rows>
-      x_loader(schedule, rows);
+  const XLoader<typename Weights::Element, kTile.x_copies, Rows::kIsOftenShort, Rows> x_loader(schedule,
+                                                                                               rows);
   char* const staged_weights = shared + (threadIdx.y * warps_k + warp_k) * weight_loader.kBytes;
   char* const staged_x =
       shared + blockDim.y * warps_k * weight_loader.kBytes + warp_k * schedule.tile_m * x_loader.kRowBytes;

@@ -94,6 +94,30 @@ std::optional<Plan> plan_with(const Gemm& gemm, Format format, Cta cta, int64_t 
   return Plan{{cta.tile, gemm.dtype, format}, schedule, {ctas, kWarpSize * warps_k, warps_n, shared_bytes}};
 }
 
+// Each warp along K costs a prologue, so there are only enough to fill the GPU. The smallest tile's is cheap,
+// so it cuts a long K further: among several waves, a last one that is not full costs little.
+Cta cta_for(const GroupedGemm& grouped, Tile id, GpuFacts gpu) {
+  constexpr int kWarpsToFillSm = 11, kWarpsForSeveralWaves = 112, kFewestIterations = 8;
+  constexpr int kMostWarps = 8, kMostWarpsN = 4;
+  const Gemm& gemm = grouped.gemm;
+  const WarpTile tile = shape_of(id);
+  const bool is_smallest = id == Tile::kM8N16;
+  const int64_t k_tiles = k_tiles_of(gemm),
+                busy_tiles = at_least(at_most(gemm.m, grouped.experts), gemm.m / tile.m);
+  const auto splits_for = [&](int64_t warps_per_sm) {
+    return ceil_div(warps_per_sm * gpu.multiprocessors, busy_tiles * ceil_div(gemm.n, tile.n));
+  };
+  int64_t splits = at_most<int64_t>(splits_for(kWarpsToFillSm), kMostWarps);
+  if (is_smallest)
+    splits = at_least(splits, std::min<int64_t>({splits_for(kWarpsForSeveralWaves),
+                                                 k_tiles / kFewestIterations, kMostWarps / 2}));
+  // They get equal shares.
+  const int warps_k = static_cast<int>(ceil_div(k_tiles, ceil_div(k_tiles, splits)));
+  const int warps_n = at_most(kMostWarps / warps_k, is_smallest && warps_k > 1 ? 2 : kMostWarpsN);
+  const int tile_m = is_smallest ? static_cast<int>(at_most<int64_t>(gemm.m, tile.m)) : tile.m;
+  return {id, tile_m, warps_k, warps_n, kRowListBytes};
+}
+
 }  // namespace
 
 std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu) {
@@ -112,20 +136,11 @@ std::optional<Plan> make_plan(const Gemm& gemm, Format format, GpuFacts gpu) {
 
 std::optional<Plan> make_plan(const GroupedGemm& grouped, Format format, Tile id, int64_t m_tiles,
                               GpuFacts gpu) {
-  constexpr int kWarpsPerSm = 11, kMostWarpsK = 8, kWarpsPerCta = 4;
   const Gemm& gemm = grouped.gemm;
   const GroupedGemm::Strides& strides = grouped.strides;
   if (!can_read(gemm, gpu) || strides.codes % 16 != 0 || (strides.scales | strides.zero_points) % 4 != 0)
     return std::nullopt;
-  // Each warp along K costs a prologue, so there are only enough to fill the GPU, and they get equal shares.
-  const WarpTile tile = shape_of(id);
-  const int64_t busy_tiles = at_least(at_most(gemm.m, grouped.experts), gemm.m / tile.m);
-  const int64_t wanted = ceil_div(kWarpsPerSm * gpu.multiprocessors, busy_tiles * ceil_div(gemm.n, tile.n));
-  const int64_t iterations = ceil_div(k_tiles_of(gemm), at_most<int64_t>(wanted, kMostWarpsK));
-  const int warps_k = static_cast<int>(ceil_div(k_tiles_of(gemm), iterations));
-  const int tile_m = id == Tile::kM8N16 ? static_cast<int>(at_most<int64_t>(gemm.m, tile.m)) : tile.m;
-  return plan_with(gemm, format, {id, tile_m, warps_k, at_least(kWarpsPerCta / warps_k, 1), kRowListBytes},
-                   m_tiles, gpu);
+  return plan_with(gemm, format, cta_for(grouped, id, gpu), m_tiles, gpu);
 }
 
 }  // namespace quantops::cuda::gemm::sm80

@@ -19,7 +19,7 @@ constexpr int scale_and_zero_point_bytes(Format format) {
 // Floats after each row of a warp's accumulators in shared memory, so that its writes meet no bank twice.
 inline constexpr int kAccumulatorPadding = 4;
 
-enum class Tile : uint8_t { kM8N16, kM16N16, kM16N32, kM32N32, kM64N32 };
+enum class Tile : uint8_t { kM8N16, kM16N16, kM16N32, kM32N32, kM64N32, kGroupedM16N32, kGroupedM24N32 };
 
 // One warp's share of the output.
 struct WarpTile {
@@ -36,16 +36,25 @@ inline constexpr WarpTile kWarpTiles[] = {
     {.id = Tile::kM16N32, .m = 16, .n = 32, .x_copies = 8, .registers = 128},
     {.id = Tile::kM32N32, .m = 32, .n = 32, .x_copies = 4, .registers = 128},
     {.id = Tile::kM64N32, .m = 64, .n = 32, .x_copies = 5, .registers = 192},
+    {.id = Tile::kGroupedM16N32, .m = 16, .n = 32, .x_copies = 2, .registers = 120},
+    {.id = Tile::kGroupedM24N32, .m = 24, .n = 32, .x_copies = 3, .registers = 120},
 };
 
 constexpr WarpTile shape_of(Tile tile) { return kWarpTiles[static_cast<int>(tile)]; }
 
-// The grouped kernel's tiles: for a few slots of each expert, and for many. It starts its shared memory with
-// a list of rows.
-inline constexpr Tile kGroupedTiles[] = {Tile::kM8N16, Tile::kM32N32};
+// A tile of the grouped kernel, and the mean number of slots up to which nearly every expert's fit in it.
+struct GroupedTile {
+  Tile id;
+  int slots_per_expert;
+};
+
+inline constexpr GroupedTile kGroupedTiles[] = {
+    {Tile::kM8N16, 5}, {Tile::kGroupedM16N32, 11}, {Tile::kGroupedM24N32, 18}};
+// That kernel starts its shared memory with a list of rows.
 inline constexpr int kRowListBytes = 512;
-// Up to this many slots, each CTA looks through all the indices, and nothing is sorted.
-inline constexpr int kMostUnsortedSlots = 256;
+// Up to this many slots, each CTA looks through all the indices, and nothing is sorted. With more, the CTAs
+// that find nothing to do cost more than a sort.
+inline constexpr int kMostUnsortedSlots = 64;
 
 enum class Codes : uint8_t { kAny, kFourBit, kNvfp4, kMxfp4 };
 
