@@ -88,7 +88,6 @@ COMPILED = Task(
     "compiled generate",
     (1,),
     lambda model, _: _generation(model, 4 * NEW_TOKENS, cache_implementation="static"),
-    (),
 )
 MOE_DECODE = Task(MOE, "decode", (1, 16), _decoding)
 MOE_PREFILL = Task(MOE, "prefill", (256, 2048), _prefill)
