@@ -47,7 +47,7 @@ def draw_speedups(panels: dict[str, dict[str, list[Record]]], path: Path) -> Non
         axes.xaxis.set_major_formatter("{x:.0f}")
         axes.set(title=title, xlabel="tokens", ylabel="speed-up over bfloat16", ylim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, fontsize=8)
+        axes.legend(fontsize=8, loc="lower left", edgecolor="none", framealpha=1)
     _save(figure, path)
 
 

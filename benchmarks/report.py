@@ -116,7 +116,7 @@ def _speedups(gpu: Results, docs: Path) -> str:
     panels = {
         "whole models, NVFP4": lines("whole", r"(Qwen.*), .*(?:decode|prefill)"),
         "linear, NVFP4": lines("linear", "nvfp4, (.*)"),
-        "experts": lines("moe", "(.*)"),
+        "experts": lines("moe", r"(.*?)(?:, \d+ x .*)?"),
     }
     if not (panels := {title: each for title, each in panels.items() if each}):
         return NOT_MEASURED
